@@ -1,0 +1,1 @@
+"""The command line, the one-machine launcher and the client tools."""

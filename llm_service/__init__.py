@@ -1,0 +1,1 @@
+"""The language service: OpenAI routes in front of a tensor-parallel engine."""

@@ -1,0 +1,1 @@
+"""OpenAI-compatible routes and the parsers behind them."""

@@ -1,0 +1,1 @@
+"""Gets units encoded: by the encoder fleet, else locally."""

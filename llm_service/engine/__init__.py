@@ -1,0 +1,1 @@
+"""Scheduler, caches, runner and sampler."""

@@ -1,0 +1,1 @@
+"""One file a decoder, and the layers they share."""

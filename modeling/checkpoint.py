@@ -1,0 +1,74 @@
+"""A model's files, from a folder or the hub. Files are fetched one by one, when first asked for, and never run."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download
+
+from modeling.options import ModelOptions
+from modeling.registry import Family, find_family
+from protocol.errors import SetupError
+
+Config = dict[str, Any]
+
+
+class Checkpoint:
+    def __init__(self, options: ModelOptions) -> None:
+        self.options = options
+        self.name = options.model
+        folder = Path(options.model).expanduser()
+        self._folder = folder if folder.is_dir() else None
+        self._revision = options.revision
+        path = self.find("config.json")
+        if path is None:
+            raise SetupError(
+                f"No model found at {self.name!r}. Give a folder that holds config.json, or a hub name (owner/name). "
+                "A hub model needs a network the first time, and HF_TOKEN if it is gated."
+            )
+        if self._folder is None:
+            # Pinning the commit keeps all files to one version, and lets cached ones open without a request.
+            self._revision = path.parent.name
+        self.config: Config = _merge(self.json("config.json"), _parse(options.hf_overrides or "{}", "--hf-overrides"))
+
+    @cached_property
+    def family(self) -> Family:
+        return find_family(self.config)
+
+    def find(self, name: str) -> Path | None:
+        """The local path of one of the model's files, or None if it has no such file."""
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise SetupError(f"{self.name} names a file outside its own folder: {name}")
+        if self._folder is not None:
+            return path if (path := self._folder / name).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self._revision))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
+            return None
+
+    def file(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
+            raise SetupError(f"{self.name} has no {name}, or it could not be downloaded.")
+        return path
+
+    def json(self, name: str, *, optional: bool = False) -> Config:
+        path = self.find(name) if optional else self.file(name)
+        return {} if path is None else _parse(path.read_bytes(), f"{name} of {self.name}")
+
+
+def _parse(text: str | bytes, what: str) -> Config:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise SetupError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{what} must be a JSON object.")
+    return value
+
+
+def _merge(base: Config, changes: Config) -> Config:
+    nested = {
+        k: _merge(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)
+    }
+    return base | changes | nested

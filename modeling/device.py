@@ -1,0 +1,33 @@
+"""Turns `--device` and `--dtype` into torch's terms."""
+
+import torch
+
+from protocol.errors import SetupError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdigit():
+        raise SetupError(f"--device {name} is not understood. Use auto, cpu, cuda or cuda:N.")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise SetupError(f"--device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", int(index or 0))
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        # Without the instructions, a CPU multiplies bfloat16 matrices several times slower than float32 ones.
+        native = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+        name = "bfloat16" if native else "float32"
+    if name == "float32":
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+    return torch.float32 if name == "float32" else torch.bfloat16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,35 @@
+"""Chooses between an operation's torch twin and its Triton kernel."""
+
+import importlib
+import os
+from collections.abc import Callable
+from functools import cached_property, update_wrapper
+from typing import Generic, ParamSpec, TypeVar, cast
+
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# "triton" runs the kernels on CPU tensors too, under TRITON_INTERPRET=1; "torch" runs the twins on a GPU.
+_FORCED = os.environ.get("EPD_KERNELS")
+
+
+class kernel(Generic[P, R]):
+    """Marks a torch function as the twin of its namesake in `<module>_triton`, which serves tensors on a GPU.
+
+    The first argument decides. Triton is imported only when a kernel is first used.
+    """
+
+    def __init__(self, twin: Callable[P, R]) -> None:
+        self.twin = twin
+        update_wrapper(self, twin)
+
+    @cached_property
+    def triton(self) -> Callable[P, R]:
+        module = importlib.import_module(f"{self.twin.__module__}_triton")
+        return cast(Callable[P, R], getattr(module, self.twin.__name__))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        use_triton = _FORCED == "triton" if _FORCED else cast(Tensor, args[0]).is_cuda
+        return (self.triton if use_triton else self.twin)(*args, **kwargs)

@@ -1,0 +1,186 @@
+"""Strict, sliced reading of a checkpoint's tensors.
+
+A layer's constructor asks for each tensor by name and shape, so a model file is also the list of what it expects.
+"""
+
+import math
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from modeling.checkpoint import Checkpoint
+from protocol.errors import SetupError
+
+ALL = slice(None)
+Shape = tuple[int, ...]
+
+
+class Store(Protocol):
+    def has(self, name: str) -> bool | None:
+        """None where there are no files to ask."""
+
+    def shape(self, name: str) -> Shape | None: ...
+
+    def read(self, name: str, shape: Shape, index: tuple[int | slice, ...], stored: torch.dtype | None) -> Tensor: ...
+
+    def skip(self, pattern: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix: `weights / "layers" / 0` narrows it."""
+
+    store: Store
+    device: torch.device
+    dtype: torch.dtype
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def has(self, name: str, *, published: bool) -> bool:
+        """Whether the files hold this tensor. Random weights follow `published`, the publisher's layout."""
+        found = self.store.has(self.prefix + name)
+        return published if found is None else found
+
+    def shape(self, name: str, *, published: Shape) -> Shape:
+        found = self.store.shape(self.prefix + name)
+        return published if found is None else found
+
+    def read(
+        self,
+        name: str,
+        shape: Sequence[int],
+        *index: int | slice,
+        dtype: torch.dtype | None = None,
+        stored: torch.dtype | None = None,
+    ) -> Tensor:
+        """`tensor[index]` on the device, in `dtype` or else the model's. Only that slice is read.
+
+        `stored` is for packed data: the file must have that dtype, and it is kept.
+        """
+        tensor = self.store.read(self.prefix + name, tuple(shape), index, stored)
+        # Always a copy, so that nothing keeps a shard mapped.
+        return tensor.to(self.device, stored or dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def skip(self, pattern: str) -> None:
+        """Declares that tensors whose names continue with this regular expression are left out on purpose."""
+        self.store.skip(re.escape(self.prefix) + f"(?:{pattern})")
+
+
+class FileStore:
+    """Safetensors shards, found through the index. A shard is downloaded when a tensor in it is first wanted."""
+
+    def __init__(self, checkpoint: Checkpoint, folder: str = "") -> None:
+        self._checkpoint = checkpoint
+        self._folder = folder
+        self._open: tuple[str, Any] | None = None
+        self.on_read: Callable[[], object] = lambda: None
+        self.files: dict[str, str] = checkpoint.json(f"{folder}model.safetensors.index.json", optional=True).get(
+            "weight_map"
+        ) or dict.fromkeys(self._shard("model.safetensors").keys(), "model.safetensors")
+        self.unread = set(self.files)
+
+    def has(self, name: str) -> bool:
+        return name in self.files
+
+    def shape(self, name: str) -> Shape:
+        return tuple(self._slice(name).get_shape())
+
+    def read(self, name: str, shape: Shape, index: tuple[int | slice, ...], stored: torch.dtype | None) -> Tensor:
+        if (found := self.shape(name)) != shape:
+            raise SetupError(f"Tensor {name} has shape {list(found)}, but the config implies {list(shape)}.")
+        # The shard is mapped, so slicing touches only the pages that are needed.
+        tensor: Tensor = self._shard(self.files[name]).get_tensor(name)[index]
+        plain = tensor.is_floating_point() and tensor.element_size() > 1
+        if (tensor.dtype != stored) if stored else not plain:
+            raise SetupError(f"Tensor {name} is stored as {tensor.dtype}, but {stored or 'plain floats'} was expected.")
+        if name in self.unread:
+            self.unread.remove(name)
+            self.on_read()
+        return tensor
+
+    def skip(self, pattern: str) -> None:
+        self.unread -= set(filter(re.compile(pattern).match, self.unread))
+
+    def _slice(self, name: str) -> Any:
+        if name not in self.files:
+            raise SetupError(f"Tensor {name} is missing from {self._checkpoint.name}.")
+        try:
+            return self._shard(self.files[name]).get_slice(name)
+        except SafetensorError:
+            raise SetupError(f"Tensor {name} is missing from {self.files[name]}, where the index puts it.") from None
+
+    def _shard(self, file: str) -> Any:
+        if self._open is None or self._open[0] != file:
+            try:
+                self._open = file, safe_open(self._checkpoint.file(self._folder + file), "pt")
+            except SafetensorError as error:
+                raise SetupError(f"{file} of {self._checkpoint.name} is damaged or cut short: {error}") from None
+        return self._open[1]
+
+
+class RandomStore:
+    """Weights made from their names, so that every process gets the same ones. `asked` lists what a model expects."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.asked: dict[str, Shape] = {}
+
+    def has(self, name: str) -> None:
+        return None
+
+    def shape(self, name: str) -> None:
+        return None
+
+    def read(self, name: str, shape: Shape, index: tuple[int | slice, ...], stored: torch.dtype | None) -> Tensor:
+        self.asked[name] = shape
+        if self._device.type == "meta":
+            return torch.empty(shape, dtype=stored, device="meta")[index]
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        if stored and not stored.is_floating_point:
+            limits = torch.iinfo(stored)
+            values = torch.randint(
+                limits.min, limits.max, shape, generator=generator, device=self._device, dtype=stored
+            )
+            return values[index]
+        values = torch.randn(shape, generator=generator, device=self._device)[index]
+        # Sized to keep activations near 1, so that routers spread their tokens and nothing overflows.
+        if "_scale" in name:
+            values = (1 + 0.1 * values.clamp(-3, 3)) * (1.0 if stored else 0.004)
+        elif len(shape) > 1:
+            values = values * (4.0 if stored else 1.0 if "embed_tokens" in name else math.prod(shape[1:]) ** -0.5)
+        else:
+            values = 1 + 0.02 * values if name.endswith("weight") else 0.002 * values
+        return values.to(stored or torch.float32)
+
+    def skip(self, pattern: str) -> None:
+        pass
+
+
+@contextmanager
+def open_weights(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, owns: str = "", folder: str = ""
+) -> Iterator[Weights]:
+    """Yields the checkpoint's tensors. On leaving, any whose name matches `owns` must have been read or skipped."""
+    if checkpoint.options.load_format == "dummy" or device.type == "meta":
+        yield Weights(RandomStore(device), device, dtype)
+        return
+    store = FileStore(checkpoint, folder)
+    store.unread = set(filter(re.compile(owns).match, store.unread))
+    with tqdm(total=len(store.unread), desc="Loading weights", unit=" tensors", delay=2, mininterval=1) as bar:
+        store.on_read = bar.update
+        yield Weights(store, device, dtype)
+    if extra := sorted(store.unread):
+        more = f" and {len(extra) - 5} more" if len(extra) > 5 else ""
+        raise SetupError(
+            f"{checkpoint.name} has tensors that its config does not explain: {', '.join(extra[:5])}{more}."
+        )

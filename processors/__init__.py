@@ -1,0 +1,1 @@
+"""Bytes to tensors, and messages to token ids."""

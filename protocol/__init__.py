@@ -1,0 +1,1 @@
+"""Messages, framing, authentication and sockets between stages."""

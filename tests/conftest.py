@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.paths import REFERENCE
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The GPU where there is one, so that the same tests cover the Triton path."""
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if REFERENCE is None:
+        pytest.skip("EPD_TEST_REFERENCE is not set")
+    return REFERENCE
