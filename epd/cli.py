@@ -1,0 +1,64 @@
+"""The `epd` command."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from epd import flags
+from epd.commands import COMMANDS, TITLES
+from epd.options import LogOptions
+from protocol.errors import SetupError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="epd",
+        description="An OpenAI-compatible multimodal server whose encoders scale apart from its language model.",
+        epilog="Start with `epd serve`. `epd COMMAND --help` lists a command's settings.",
+    )
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=command.help,
+            usage="%(prog)s [MODEL] [options]",
+            description=command.help,
+            epilog="A flag beats its variable, shown in brackets. Commas separate the values of one that repeats.",
+            allow_abbrev=False,
+        )
+        for options_class, title in TITLES.items():
+            if options_class in command.options:
+                flags.add_flags(subparser, title, options_class)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    given = parser.parse_args(arguments)
+    if given.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    command = COMMANDS[given.command]
+    try:
+        settings = {options_class: flags.read(options_class, given, os.environ) for options_class in command.options}
+        _start_logging(given.command, settings[LogOptions])
+        return command.run(settings)
+    except SetupError as error:
+        print(f"epd {given.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _start_logging(command: str, options: LogOptions) -> None:
+    logging.basicConfig(
+        level=options.log_level.upper(),
+        format=f"%(asctime)s %(levelname)s {command}[%(process)d] %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+    )
+    # These log every URL that they fetch, and a media URL may hold a credential.
+    for name in ("httpx", "httpcore"):
+        logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,0 +1,80 @@
+"""The commands and the options each takes. Heavy modules are imported only once a command runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from encoder_service.options import EncoderOptions
+from encoder_service.server_options import ServerOptions
+from epd.options import LaunchOptions, LogOptions
+from llm_service.api.options import ApiOptions
+from llm_service.encoders.options import PoolOptions
+from llm_service.engine.options import EngineOptions
+from modeling.options import ModelOptions
+from processors.options import MediaLimits
+from protocol.options import LinkOptions
+
+Settings = dict[type, Any]  # each options class of a command -> its instance
+
+TITLES: dict[type, str] = {
+    ModelOptions: "model",
+    LaunchOptions: "processes",
+    ApiOptions: "HTTP API",
+    ServerOptions: "encoder server",
+    EngineOptions: "engine",
+    PoolOptions: "encoder pool",
+    EncoderOptions: "encoding",
+    MediaLimits: "media limits",
+    LinkOptions: "links between stages",
+    LogOptions: "logging",
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    options: tuple[type, ...]
+    run: Callable[[Settings], int]
+
+
+def _serve(settings: Settings) -> int:
+    from epd.launcher import launch
+
+    return launch(settings)
+
+
+def _encoder(settings: Settings) -> int:
+    from encoder_service.encoder import Encoder
+    from encoder_service.server import serve
+    from modeling.checkpoint import Checkpoint
+
+    encoder = Encoder(Checkpoint(settings[ModelOptions]), settings[MediaLimits], settings[EncoderOptions])
+    try:
+        serve(encoder, settings[ServerOptions], settings[LinkOptions])
+    finally:
+        encoder.close()
+    return 0
+
+
+def _llm(settings: Settings) -> int:
+    from llm_service.main import run
+
+    return run(
+        model=settings[ModelOptions],
+        engine=settings[EngineOptions],
+        api=settings[ApiOptions],
+        pool=settings[PoolOptions],
+        link=settings[LinkOptions],
+        limits=settings[MediaLimits],
+        encoder=settings[EncoderOptions],
+    )
+
+
+_EVERY_STAGE = (ModelOptions, EncoderOptions, MediaLimits, LinkOptions, LogOptions)
+_LLM = (*_EVERY_STAGE, ApiOptions, EngineOptions, PoolOptions)
+
+COMMANDS = {
+    "serve": Command("Run the whole pipeline on this machine.", (*_LLM, LaunchOptions), _serve),
+    "encoder": Command("Run one encoder, which turns media into embeddings.", (*_EVERY_STAGE, ServerOptions), _encoder),
+    "llm": Command("Run the language service, which serves the API and calls the encoders.", _LLM, _llm),
+}

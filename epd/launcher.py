@@ -1,0 +1,167 @@
+"""`epd serve`: the encoders and the language service as supervised processes on one machine."""
+
+import logging
+import os
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import httpx
+
+from encoder_service.server_options import ServerOptions
+from epd import flags, gpus
+from epd.child import Child
+from epd.commands import COMMANDS, Settings
+from epd.options import LaunchOptions
+from llm_service.api.options import ApiOptions
+from llm_service.encoders.options import PoolOptions
+from llm_service.engine.options import EngineOptions
+from modeling.options import ModelOptions
+from protocol.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 30.0
+_MAX_BACKOFF_SECONDS = 30.0
+# An idle OpenMP thread spins for milliseconds (GNU) or 200 ms (Intel, LLVM), on a core that another stage needs.
+# A short spin still bridges the gap between two operators, where sleeping would slow every decode step.
+_SHARED_CORES = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+
+
+@dataclass
+class _Stage:
+    name: str
+    arguments: list[str]
+    environment: dict[str, str]
+    child: Child | None = None
+    started_at: float = 0.0
+    restart_at: float = 0.0
+    backoff: float = 0.0
+
+    def start(self) -> None:
+        self.child, self.started_at = Child(self.arguments, self.environment), time.monotonic()
+        logger.info("Started %s (pid %d)", self.name, self.child.pid)
+
+    def ending(self) -> str | None:
+        return self.child.ending() if self.child else None
+
+    def revive(self) -> None:
+        """Restarts a dead child: at once if it had run for a while, and ever later while it keeps dying."""
+        now = time.monotonic()
+        if self.child and (ending := self.child.ending()):
+            self.child.kill()
+            if now - self.started_at > 2 * _MAX_BACKOFF_SECONDS:
+                self.backoff = 0.0
+            logger.warning("%s %s; restarting it in %.0f s", self.name.capitalize(), ending, self.backoff)
+            self.child, self.restart_at = None, now + self.backoff
+            self.backoff = min(2 * self.backoff or 1.0, _MAX_BACKOFF_SECONDS)
+        if self.child is None and now >= self.restart_at:
+            self.start()
+
+
+class _Supervisor:
+    def __init__(self, llm: _Stage, encoders: list[_Stage], url: str) -> None:
+        self._llm, self._encoders, self._url = llm, encoders, url
+        self._num_signals = 0
+
+    def run(self) -> int:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respects nohup
+                signal.signal(number, self._count_signal)
+        try:
+            self._start()
+            while not self._num_signals:
+                if ending := self._llm.ending():
+                    logger.error("The language service %s; stopping", ending)
+                    return 1
+                for encoder in self._encoders:
+                    encoder.revive()
+                time.sleep(_POLL_SECONDS)
+            return 0
+        finally:
+            # In this order, the requests that are draining still have their encoders.
+            self._stop([self._llm])
+            self._stop(self._encoders)
+
+    def _count_signal(self, *_: object) -> None:
+        self._num_signals += 1
+
+    def _start(self) -> None:
+        stages = [*self._encoders, self._llm]
+        for stage in stages:
+            stage.start()
+        with httpx.Client(trust_env=False, timeout=2) as client:
+            while not self._num_signals:
+                for stage in stages:
+                    if ending := stage.ending():
+                        raise SetupError(f"{stage.name.capitalize()} {ending} while starting. See its log above.")
+                if self._is_ready(client):
+                    print(f"Ready: send requests to {self._url}/v1", flush=True)
+                    return
+                time.sleep(2 * _POLL_SECONDS)
+
+    def _is_ready(self, client: httpx.Client) -> bool:
+        try:
+            response = client.get(f"{self._url}/ready")
+        except httpx.TransportError:
+            return False
+        return response.is_success and response.json()["encoders"] >= len(self._encoders)
+
+    def _stop(self, stages: Iterable[_Stage]) -> None:
+        """Asks first. The end of the grace period, or a second Ctrl-C, kills."""
+        children = [stage.child for stage in stages if stage.child]
+        for child in children:
+            child.terminate()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not all(child.ending() for child in children) and self._num_signals < 2 and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        for child in children:
+            child.kill()
+
+
+def launch(settings: Settings) -> int:
+    count, pool = settings[LaunchOptions].encoders, settings[PoolOptions]
+    if count < 0:
+        raise SetupError("--encoders must be 0 or more.")
+    url = _free_url(settings[ApiOptions])
+    # Only this user can enter the folder, so its sockets need no key.
+    with tempfile.TemporaryDirectory(prefix="epd-") as folder:
+        endpoints = [f"ipc://{folder}/{index}" for index in range(count)]
+        encoders = [
+            _stage(f"encoder {index}", "encoder", settings | {ServerOptions: ServerOptions(bind=endpoint)})
+            for index, endpoint in enumerate(endpoints)
+        ]
+        pool = replace(pool, encoder=(*pool.encoder, *endpoints))
+        llm = _stage("the language service", "llm", settings | {PoolOptions: pool})
+        if count and settings[ModelOptions].device in ("auto", "cuda") and (visible := gpus.visible_gpus()):
+            for encoder, gpu in zip(encoders, gpus.spread(visible, settings[EngineOptions].tp, count), strict=True):
+                encoder.environment["CUDA_VISIBLE_DEVICES"] = gpu
+        return _Supervisor(llm, encoders, url).run()
+
+
+def _stage(name: str, command: str, settings: Settings) -> _Stage:
+    arguments, secrets = flags.write(settings[options_class] for options_class in COMMANDS[command].options)
+    # Our own variables have been read already, and would come back wherever a flag had reset one to its default.
+    inherited = {variable: text for variable, text in os.environ.items() if not variable.startswith("EPD_")}
+    tuned = settings[LaunchOptions].encoders > 0 and "OMP_WAIT_POLICY" not in inherited
+    return _Stage(name, [command, *arguments], (_SHARED_CORES if tuned else {}) | inherited | secrets)
+
+
+def _free_url(api: ApiOptions) -> str:
+    """Where the API will answer. A taken port fails here, before its owner can be mistaken for our service."""
+    if not 0 < api.port < 65536:
+        raise SetupError("--port must be between 1 and 65535.")
+    family = socket.AF_INET6 if ":" in api.host else socket.AF_INET
+    try:
+        socket.create_server((api.host, api.port), family=family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise SetupError(
+            f"Cannot listen on {api.host}:{api.port}: {reason}. Choose another --port or --host."
+        ) from None
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(api.host, api.host)
+    return f"http://[{host}]:{api.port}" if ":" in host else f"http://{host}:{api.port}"
