@@ -28,7 +28,7 @@ START_SECONDS = 240
 
 
 class Server:
-    """`url` is what a peer dials: http for `serve` and `llm`, tcp for an encoder. `http_url` has /ready and /metrics."""
+    """`url` is what a peer dials: http, or tcp for an encoder. `http_url` has /ready and /metrics."""
 
     def __init__(self, process, log_path, model, url, http_url):
         self.process, self.pid, self.model, self.url, self.http_url = process, process.pid, model, url, http_url
