@@ -1,0 +1,203 @@
+"""Moves units from bytes to results: decode threads feed one tower thread, in batches that cross requests."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+
+from encoder_service.cache import EmbeddingCache
+from encoder_service.fair_queue import FairQueue
+from processors.inputs import Pixels, Samples
+from protocol.errors import Unavailable
+from protocol.units import Encoded, MediaError, Unit
+
+log = logging.getLogger(__name__)
+
+Media = Pixels | Samples
+Outcome = memoryview | Exception
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    unit: Unit
+    source: bytes
+    waiters: dict[Future[Encoded], str] = field(default_factory=dict)  # each with its owner
+    media: Media | None = None
+
+
+class Batcher:
+    """A job stands in `_undecoded`, is with a decode thread, stands in `_decoded`, then is with the tower thread.
+
+    One lock guards all state. Futures are completed outside it, because their callbacks may come back in.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[Unit, bytes], Media],
+        encode: Callable[[list[Unit], list[Media]], list[Outcome]],
+        cache: EmbeddingCache,
+        *,
+        num_threads: int,
+        batch_cost: int,
+        max_decoded_bytes: int,
+    ) -> None:
+        self.queued_cost = 0
+        self.decoded_bytes = 0  # passes its limit by at most one unit a decode thread
+        self._decode, self._encode, self._cache = decode, encode, cache
+        self._batch_cost, self._max_decoded_bytes = batch_cost, max_decoded_bytes
+        self._jobs: dict[bytes, _Job] = {}
+        self._undecoded, self._decoded = FairQueue(), FairQueue()
+        self._closed = False
+        self._lock = threading.RLock()
+        self._can_decode, self._can_encode = threading.Condition(self._lock), threading.Condition(self._lock)
+        steps = [("tower", self._encode_next), *[("decode", self._decode_next)] * num_threads]
+        self._threads = [threading.Thread(target=self._repeat, args=[s], name=name, daemon=True) for name, s in steps]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, unit: Unit, source: bytes, owner: str) -> Future[Encoded]:
+        future: Future[Encoded] = Future()
+        with self._lock:
+            if self._closed:
+                future.set_exception(Unavailable("The encoder is shutting down."))
+            elif (data := self._cache.get(unit.key)) is not None:
+                future.set_result(Encoded(data, cached=True))
+            else:
+                if (job := self._jobs.get(unit.key)) is None:
+                    job = self._jobs[unit.key] = _Job(unit, source)
+                    self.queued_cost += unit.cost
+                    self._undecoded.add(unit, owner)
+                for queue in self._undecoded, self._decoded:
+                    if unit in queue:
+                        queue.add(job.unit, owner)
+                job.waiters[future] = owner
+                future.add_done_callback(partial(self._leave, unit.key))
+                self._can_decode.notify()
+        return future
+
+    def close(self) -> None:
+        """Lets the threads finish what they hold, and fails the rest."""
+        with self._lock:
+            self._closed = True
+            self._can_decode.notify_all()
+            self._can_encode.notify_all()
+        for thread in self._threads:
+            thread.join()
+        for job in list(self._jobs.values()):
+            self._finish(job, Unavailable("The encoder is shutting down."))
+
+    def _repeat(self, step: Callable[[], None]) -> None:
+        # A step is a call of its own, so that an idle thread holds no media from the last one.
+        while not self._closed:
+            step()
+
+    def _decode_next(self) -> None:
+        with self._lock:
+            unit = None
+            if self.decoded_bytes < self._max_decoded_bytes:
+                # An owner gets two batches ahead of the tower at most, which leaves room for a newcomer.
+                unit = self._undecoded.pop(among=lambda owner: self._decoded.cost(owner) < 2 * self._batch_cost)
+            if unit is None:
+                if not self._closed:
+                    self._can_decode.wait()
+                return
+            job = self._jobs[unit.key]
+            self._can_decode.notify()  # where there was room for one, there may be for the next
+        try:
+            media = self._decode(unit, job.source)
+        except (MediaError, Unavailable) as error:
+            # A copy: the original's traceback would keep the half-decoded media alive.
+            return self._finish(job, type(error)(*error.args))
+        except MemoryError:
+            return self._finish(job, Unavailable("The encoder ran out of memory while decoding."))
+        except Exception:
+            log.exception("Decoding failed for %s", self._owners(job))
+            return self._finish(job, MediaError("The media could not be decoded."))
+        with self._lock:
+            job.media, job.source = media, b""
+            self.decoded_bytes += _num_bytes(media)
+            for owner in job.waiters.values():
+                self._decoded.add(unit, owner)
+            if not job.waiters:
+                self._forget(job)
+            self._can_encode.notify()
+
+    def _encode_next(self) -> None:
+        with self._lock:
+            if (first := self._decoded.pop()) is None:
+                if not self._closed:
+                    self._can_encode.wait()
+                return
+            batch, room = [self._jobs[first.key]], self._batch_cost - first.cost
+
+            def fits(unit: Unit) -> bool:
+                # Speech is transcribed a window at a time, so a batch of it would only delay the others.
+                return unit.tower == first.tower != "speech" and unit.cost <= room
+
+            while (unit := self._decoded.pop(fits=fits)) is not None:
+                batch.append(self._jobs[unit.key])
+                room -= unit.cost
+            self._can_decode.notify()
+        self._run(batch)
+
+    def _run(self, batch: list[_Job]) -> None:
+        """Halves a batch that fails, for lack of memory or over one bad unit, until the cause stands alone."""
+        outcomes: list[Outcome] | None = None
+        try:
+            outcomes = self._encode([job.unit for job in batch], [job.media for job in batch if job.media])
+        except Exception as error:
+            if len(batch) > 1:
+                log.warning("Splitting a batch of %d units after %s", len(batch), type(error).__name__)
+            else:
+                log.exception("The %s tower failed for %s", batch[0].unit.tower, self._owners(batch[0]))
+                outcomes = [Unavailable(f"The {batch[0].unit.tower} tower failed on this media.")]
+        if outcomes is None:
+            # Not inside the handler, where the traceback still holds the failed attempt's tensors.
+            self._run(batch[: len(batch) // 2])
+            self._run(batch[len(batch) // 2 :])
+            return
+        for job, outcome in zip(batch, outcomes, strict=True):
+            self._finish(job, outcome)
+
+    def _finish(self, job: _Job, outcome: Outcome) -> None:
+        with self._lock:
+            if isinstance(outcome, memoryview):
+                self._cache.put(job.unit.key, outcome)
+            self._forget(job)
+            waiters = list(job.waiters)
+        for future in waiters:
+            if not future.set_running_or_notify_cancel():
+                continue
+            if isinstance(outcome, memoryview):
+                future.set_result(Encoded(outcome, cached=False))
+            else:
+                future.set_exception(outcome)
+
+    def _leave(self, key: bytes, future: Future[Encoded]) -> None:
+        """Drops a queued job with its last waiter. One that a thread holds runs to the end of that step."""
+        with self._lock:
+            if (job := self._jobs.get(key)) is None or job.waiters.pop(future, None) is None:
+                return
+            if not job.waiters and (job.unit in self._undecoded or job.unit in self._decoded):
+                self._forget(job)
+        future.set_running_or_notify_cancel()  # wakes `concurrent.futures.wait`
+
+    def _forget(self, job: _Job) -> None:
+        if self._jobs.pop(job.unit.key, None) is None:
+            return
+        self._undecoded.remove(job.unit)
+        self._decoded.remove(job.unit)
+        self.queued_cost -= job.unit.cost
+        self.decoded_bytes -= _num_bytes(job.media) if job.media else 0
+        job.media = None
+        self._can_decode.notify()
+
+    def _owners(self, job: _Job) -> str:
+        with self._lock:
+            return ", ".join(sorted(set(job.waiters.values())))
+
+
+def _num_bytes(media: Media) -> int:
+    return (media.frames if isinstance(media, Pixels) else media.values).nbytes

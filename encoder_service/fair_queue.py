@@ -1,0 +1,65 @@
+"""The order in which units get a decode thread, and then the tower."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from protocol.units import Unit
+
+
+@dataclass(slots=True)
+class _Line:
+    served: int  # the clock when this owner was last served, or joined
+    units: dict[bytes, Unit] = field(default_factory=dict)
+    cost: int = 0
+
+    @property
+    def head(self) -> Unit:
+        return next(iter(self.units.values()))
+
+    @property
+    def due(self) -> int:
+        return self.served + self.head.cost
+
+
+class FairQueue:
+    """Self-clocked fair queueing: waiting owners share the cost equally, and each one's units keep their order.
+
+    A unit that several owners want stands in each of their lines, and leaves all of them together.
+    """
+
+    def __init__(self) -> None:
+        self._lines: dict[str, _Line] = {}
+        self._owners: dict[bytes, list[str]] = {}
+        self._clock = 0
+
+    def __contains__(self, unit: Unit) -> bool:
+        return unit.key in self._owners
+
+    def cost(self, owner: str) -> int:
+        return self._lines[owner].cost if owner in self._lines else 0
+
+    def add(self, unit: Unit, owner: str) -> None:
+        line = self._lines.setdefault(owner, _Line(self._clock))
+        if unit.key not in line.units:
+            line.units[unit.key] = unit
+            line.cost += unit.cost
+            self._owners.setdefault(unit.key, []).append(owner)
+
+    def remove(self, unit: Unit) -> None:
+        for owner in self._owners.pop(unit.key, ()):
+            line = self._lines[owner]
+            line.cost -= line.units.pop(unit.key).cost
+            if not line.units:
+                del self._lines[owner]
+
+    def pop(
+        self, *, among: Callable[[str], bool] = lambda owner: True, fits: Callable[[Unit], bool] = lambda unit: True
+    ) -> Unit | None:
+        """The next unit of the owners that `among` admits. One that does not fit keeps its turn, and None comes."""
+        lines = (line for owner, line in self._lines.items() if among(owner))
+        line = min(lines, key=lambda line: (line.due, line.cost), default=None)
+        if line is None or not fits(unit := line.head):
+            return None
+        self._clock = line.served = max(self._clock, line.due)
+        self.remove(unit)
+        return unit
