@@ -1,0 +1,28 @@
+# docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
+# Needs the NVIDIA Container Toolkit. ENCODER_GPUS and LLM_GPUS choose cards, such as `0` and `1,2`.
+
+x-build: &build
+  args:
+    APT_PACKAGES: gcc libc6-dev
+
+x-gpus: &gpus
+  resources:
+    reservations:
+      devices:
+        - {driver: nvidia, count: all, capabilities: [gpu]}
+
+services:
+  key:
+    build: *build
+
+  encoder:
+    build: *build
+    deploy: *gpus
+    environment:
+      CUDA_VISIBLE_DEVICES: ${ENCODER_GPUS:-0}
+
+  llm:
+    build: *build
+    deploy: *gpus
+    environment:
+      CUDA_VISIBLE_DEVICES: ${LLM_GPUS:-0,1,2,3,4,5,6,7}
