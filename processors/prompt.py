@@ -75,8 +75,9 @@ class PromptBuilder:
 
         # Runs of text become one part, because some templates read only the first.
         parts: list[Message] = []
-        for is_text, run in groupby(map(self._part, given), key=lambda part: part["type"] == "text"):
-            parts += [{"type": "text", "text": "".join(part["text"] for part in run)}] if is_text else run
+        for kind, group in groupby(map(self._part, given), key=lambda part: part["type"]):
+            run = list(group)
+            parts += [{"type": kind, "text": "".join(part["text"] for part in run)}] if kind == "text" else run
         as_string = self._takes_strings and len(parts) == 1 and parts[0]["type"] == "text"
         return turn | {"content": parts[0]["text"] if as_string else parts}
 

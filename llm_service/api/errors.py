@@ -1,0 +1,48 @@
+"""Failures, in OpenAI's shape."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from fastapi import Response
+
+from protocol.errors import Overloaded, RequestError, Unavailable
+from protocol.units import MediaError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return Response(msgspec.json.encode(self.body()), self.status, _HEADERS.get(self.status), "application/json")
+
+
+def explain(error: Exception) -> ApiError:
+    """What the client is told. Only messages that were written for people leave the process."""
+    match error:
+        case ApiError():
+            return error
+        case RequestError():
+            return ApiError(400, str(error), error.param)
+        case MediaError():
+            return ApiError(400, str(error))
+        case Overloaded():
+            return ApiError(429, str(error))
+        case Unavailable():
+            return ApiError(503, str(error))
+    logger.error("A request failed", exc_info=error)
+    return ApiError(500, "The server failed on this request. Its log has the cause.")

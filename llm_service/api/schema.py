@@ -1,0 +1,176 @@
+"""Request bodies. A parameter that is not declared here is refused by name."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from protocol.errors import RequestError
+
+MAX_CHOICES = 1024  # of one request, over all its prompts
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Index = Annotated[int, Meta(ge=0, lt=2**31)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Stop = Annotated[str, Meta(max_length=1024)]
+
+# Accepted and dropped, because they cannot change an answer.
+_BOOKKEEPING = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
+}
+# Not supported, except with the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "best_of": (1,),
+    "suffix": ("",),
+    "min_tokens": (0,),
+    "skip_special_tokens": (True,),
+}
+
+
+class Link(Struct, forbid_unknown_fields=True):
+    url: str
+    detail: Literal["auto", "low", "high"] | None = None
+
+
+class Recording(Struct):
+    data: str  # base64. Its `format` is not read: the bytes choose the decoder
+
+
+class TextPart(Struct, tag="text"):
+    text: str
+
+
+class ImagePart(Struct, tag="image_url"):
+    image_url: Link | str
+
+
+class VideoPart(Struct, tag="video_url"):
+    video_url: Link | str
+
+
+class AudioPart(Struct, tag="audio_url"):
+    audio_url: Link | str
+
+
+class RecordingPart(Struct, tag="input_audio"):
+    input_audio: Recording
+
+
+class ChatMessage(Struct, omit_defaults=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart | ImagePart | VideoPart | AudioPart | RecordingPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class ProcessorKwargs(Struct, forbid_unknown_fields=True):
+    fps: Annotated[float, Meta(ge=1e-3, le=1000)] | None = None
+    max_frames: Count | None = None
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    use_audio_in_video: bool | None = None
+    alpha: Literal["white", "discard"] = "white"
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    """What both routes take. A sampling parameter left as None takes the checkpoint's default."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Index, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = []
+    stop_token_ids: Annotated[list[Index], Meta(max_length=1024)] = []
+    ignore_eos: bool = False
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    return_token_ids: bool = False
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: ProcessorKwargs = msgspec.field(default_factory=ProcessorKwargs)
+
+    def __post_init__(self) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        for name in self.chat_template_kwargs.keys() & {"messages", "tools"}:
+            raise RequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
+        for i, message in enumerate(self.messages):
+            if message.tool_calls:
+                raise RequestError(f"messages[{i}].tool_calls is not supported.", f"messages[{i}].tool_calls")
+            if message.content is None and message.role != "assistant":
+                raise RequestError(f"messages[{i}].content is required.", f"messages[{i}].content")
+            if message.role == "developer":
+                message.role = "system"
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | Annotated[list[str | Index | list[Index]], Meta(min_length=1)]
+    max_tokens: Index | None = None
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        several = [one for one in self.prompt if not isinstance(one, int)]
+        if 0 < len(several) < len(self.prompt):
+            raise RequestError("prompt mixes token ids with whole prompts.", "prompt")
+        if len(several) * self.n > MAX_CHOICES:
+            raise RequestError(f"A request can have at most {MAX_CHOICES} choices over all its prompts.", "prompt")
+        return several or [[one for one in self.prompt if isinstance(one, int)]]
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(data: bytes | bytearray, kind: type[B]) -> B:
+    try:
+        fields = msgspec.json.decode(data, type=dict)
+    except RecursionError:
+        raise RequestError("The body is nested too deeply.") from None
+    except ValueError as error:
+        raise RequestError(f"The body is not a JSON object: {error}") from None
+    given = {
+        name: value
+        for name, value in fields.items()
+        if value is not None and name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ())
+    }
+    for name in given:
+        if name not in kind.__struct_fields__:
+            raise RequestError(f"The parameter {name[:100]!r} is not supported.", name[:100])
+    try:
+        return msgspec.convert(given, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        if isinstance(error.__cause__, RequestError):
+            raise error.__cause__ from None
+        named = re.search(r"`\$\.([^`]+)`$", str(error)) or re.search(r"field `(\w+)`$", str(error))
+        raise RequestError(str(error).replace("`$.", "`")[-500:], named[1] if named else None) from None
