@@ -1,0 +1,146 @@
+"""A clip is the source of video units: just the packets that their frames need, and what a decoder must know."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+import av
+import msgspec
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from processors.container import decoding
+from processors.image import check_size, to_rgb, turn_upright
+from processors.options import Alpha, MediaLimits
+from processors.recipes import Size
+from protocol.units import MediaError
+
+CODECS = frozenset(
+    {"h264", "hevc", "vp8", "vp9", "av1", "libdav1d", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg", "prores", "gif"}
+    | {"h263", "flv", "theora", "wmv1", "wmv2", "wmv3", "vc1", "msmpeg4", "msmpeg4v2", "dnxhd", "ffv1", "png"}
+)
+PASSED_BYTES = 64 << 20  # of frames that a reader holds for units that come out of order
+
+
+class Track(msgspec.Struct, frozen=True, array_like=True):
+    codec: str
+    extradata: bytes
+    tag: str
+    reorder_depth: int
+    coded_size: Size
+    size: Size  # in square pixels, before turning
+    orientation: int  # as in EXIF
+    colorspace: int  # a container can state these two where the packets do not
+    color_range: int
+
+
+class Run(msgspec.Struct, array_like=True):
+    """Packets in decoding order from a keyframe on, with their timestamps, and the frames wanted from them."""
+
+    packets: list[tuple[int, bytes]]
+    wanted: list[int]  # ascending
+
+
+class Clip(msgspec.Struct, array_like=True):
+    track: Track
+    runs: list[Run]
+
+
+class ClipReader:
+    """Decodes forwards and keeps its place, so that units that share a clip decode it once between them."""
+
+    def __init__(self, source: bytes, limits: MediaLimits) -> None:
+        with decoding("video"):
+            self._clip = msgspec.msgpack.decode(source, type=Clip)
+        track = self._clip.track
+        check_codec(track.codec)
+        check_size(track.coded_size, limits)
+        check_size(track.size, limits)
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._frames: Iterator[tuple[int, av.VideoFrame]] = iter(())
+        self._position: int | None = None  # the last timestamp that `_frames` gave
+        self._passed: dict[int, av.VideoFrame] = {}
+        self._last = max((time for run in self._clip.runs for time in run.wanted), default=0)
+        frame_bytes = 3 * track.coded_size[0] * track.coded_size[1]
+        self._max_passed = max(2, PASSED_BYTES // frame_bytes)
+        self.num_bytes = len(source) + PASSED_BYTES + 8 * frame_bytes  # with the decoder's reference frames
+
+    def read(self, times: tuple[int, ...], alpha: Alpha) -> Iterator[Image.Image]:
+        with decoding("video"):
+            with self._lock:
+                frames = {time: self._take(time) for time in dict.fromkeys(times)}
+            reformatter = VideoReformatter()
+            for time in times:
+                yield self._to_image(frames[time], alpha, reformatter)
+
+    def _take(self, time: int) -> av.VideoFrame:
+        if time in self._passed:
+            return self._passed.pop(time)
+        position, self._position = self._position, None  # after an error, the next read starts afresh
+        if position is None or time <= position:
+            self._frames = _decode_clip(self._clip, time, self._limits)
+        for position, frame in self._frames:
+            if position == time:
+                self._position = position
+                if time == self._last:
+                    self._frames = iter(())  # frees the decoder
+                return frame
+            self._passed[position] = frame
+            if len(self._passed) > self._max_passed:
+                del self._passed[next(iter(self._passed))]
+        raise MediaError("The video lacks a frame that was planned.")
+
+    def _to_image(self, frame: av.VideoFrame, alpha: Alpha, reformatter: VideoReformatter) -> Image.Image:
+        track = self._clip.track
+        frame.colorspace, frame.color_range = track.colorspace, track.color_range
+        transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        # Giving the size also covers recordings that change resolution midway.
+        frame = reformatter.reformat(frame, *track.size, format="rgba" if transparent else "rgb24")
+        return turn_upright(to_rgb(Image.fromarray(frame.to_ndarray()), alpha), track.orientation)
+
+
+def check_codec(name: str) -> None:
+    if name not in CODECS:
+        raise MediaError("The video's codec is not supported. H.264, HEVC, VP8, VP9 and AV1 are.")
+
+
+def _decode_clip(clip: Clip, start: int, limits: MediaLimits) -> Iterator[tuple[int, av.VideoFrame]]:
+    """The frame on screen at each wanted time, from the run that holds `start`."""
+    for run in clip.runs:
+        if not run.wanted or run.wanted[-1] < start:
+            continue
+        pending, shown = deque(run.wanted), None
+        for frame in _decode_run(clip.track, run, limits):
+            if frame.is_corrupt:
+                raise MediaError("The video is damaged.")
+            # Some packets show nothing new (hidden references, second fields), and leave the last frame on screen.
+            while pending and frame.pts is not None and pending[0] <= frame.pts:
+                time = pending.popleft()
+                yield time, frame if time == frame.pts or shown is None else shown
+            shown = frame
+        if shown is None:
+            raise MediaError("The video is damaged.")
+        for time in pending:
+            yield time, shown
+
+
+def _decode_run(track: Track, run: Run, limits: MediaLimits) -> Iterator[av.VideoFrame]:
+    decoder = av.VideoCodecContext.create(track.codec, "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    decoder.options = {"max_pixels": str(limits.max_image_pixels)}
+    decoder.extradata = track.extradata or None
+    decoder.width, decoder.height = track.coded_size
+    decoder.reorder_depth = track.reorder_depth
+    if track.tag:
+        decoder.codec_tag = track.tag
+    decoder.thread_count = 1  # units are decoded side by side
+    wanted = set(run.wanted)
+    for time, data in run.packets:
+        if track.codec == "h264":  # where it is safe to skip the frames that no other refers to
+            decoder.skip_frame = "DEFAULT" if time in wanted else "NONREF"
+        packet = av.Packet(len(data))  # allocated with the padding that decoders read into
+        packet.update(data)
+        packet.pts = time
+        yield from decoder.decode(packet)
+    yield from decoder.decode(None)
