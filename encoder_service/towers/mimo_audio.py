@@ -1,0 +1,157 @@
+"""MiMo-V2.5's audio towers: sound to log-mel, to features, to discrete codes, to embeddings. A unit is a segment."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from encoder_service.towers.block import Attention, Block, Mlp, read_qkv, run_blocks
+from encoder_service.towers.convolution import Convolution
+from encoder_service.towers.mel import Mel
+from encoder_service.towers.patches import upload
+from encoder_service.towers.whisper import read_block
+from modeling.checkpoint import Checkpoint, Config
+from modeling.kernels.tower_attention import Packing
+from modeling.linear import Linear
+from modeling.norms import LayerNorm, RmsNorm
+from modeling.rotary import frequencies, turns
+from modeling.weights import Weights, open_weights
+from processors.inputs import Samples
+
+_LAYER_NORM_EPS = 1e-5
+_RMS_EPS = 1e-6
+
+
+class MimoAudio:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        config, sound = checkpoint.config["audio_config"], checkpoint.config["processor_config"]
+        self.device, self.max_cost = device, config["audio_segment_size"]
+        self.mel = Mel(
+            device,
+            sound["audio_hop_length"],
+            sound["audio_window_size"],
+            sr=sound["audio_sampling_rate"],
+            n_fft=sound["audio_nfft"],
+            n_mels=sound["audio_n_mels"],
+            fmin=sound["audio_fmin"],
+            fmax=sound["audio_fmax"],
+            htk=True,
+            norm=None,
+        )
+        with open_weights(checkpoint, device, dtype, owns=r"encoder\.", folder="audio_tokenizer/") as weights:
+            self.tokenizer = AudioTokenizer(weights / "encoder", checkpoint.json("audio_tokenizer/config.json"))
+        with open_weights(checkpoint, device, dtype, owns=r"(audio_encoder|speech_embeddings)\.") as weights:
+            self.encoder = AudioEncoder(weights, config)
+
+    def blank(self, cost: int) -> Samples:
+        return Samples(np.zeros((cost - 1) * self.mel.hop + self.mel.num_points, np.float32))
+
+    def __call__(self, batch: Sequence[Samples]) -> Sequence[Tensor]:
+        mels = [self.log_mel(samples) for samples in batch]
+        features = self.tokenizer.features(mels, [samples.padded_ending for samples in batch])
+        return self.encoder(self.tokenizer.quantise(torch.cat(features)).split([len(rows) for rows in features]))
+
+    def log_mel(self, samples: Samples) -> Tensor:
+        """float32 [frames, bands]."""
+        return self.mel(upload(samples.values, self.device), power=1, center=False).clamp(min=1e-7).log().T
+
+
+class AudioTokenizer:
+    def __init__(self, weights: Weights, config: Config) -> None:
+        width, kernel, num_heads = config["d_model"], config["kernel_size"], config["encoder_attention_heads"]
+        self.dtype, self.skip, self.pool = weights.dtype, config["encoder_skip_layer_id"], config["avg_pooler"]
+        self.conv1 = Convolution(weights / "conv1", (width, config["n_mels"], kernel), 1, 1)
+        self.conv2 = Convolution(weights / "conv2", (width, width, kernel), config["stride_size"], 1)
+        self.frequencies = frequencies(width // num_heads, config["rope_theta"], weights.device)
+        self.blocks = [
+            read_block(weights / "layers" / i, width, config["encoder_ffn_dim"], num_heads, *_reach(config, i))
+            for i in range(config["encoder_layers"])
+        ]
+        self.norm = LayerNorm(weights / "layer_norm", width, _LAYER_NORM_EPS)
+        self.down = Convolution(weights / "down_sample_layer.0", (width, width, self.pool), self.pool, 0, bias=False)
+        self.down_norm = LayerNorm(weights / "down_sample_norm", width, _LAYER_NORM_EPS)
+        self.codebooks = [
+            weights.read(f"quantizer.vq.layers.{i}._codebook.embed", [size, width], dtype=torch.float32)
+            for i, size in enumerate(config["codebook_size"])
+        ]
+        self.squares = [codebook.square().sum(1) for codebook in self.codebooks]
+        weights.skip(r"quantizer\.vq\.layers\.\d+\._codebook\.(embed_avg|cluster_size|inited)$")  # training state
+
+    def features(self, mels: Sequence[Tensor], padded_endings: Sequence[bool]) -> Sequence[Tensor]:
+        """Each segment's [rows, width]. A padded ending repeats what the publisher's padded batch does to its end."""
+        segments = []
+        for mel, padded in zip(mels, padded_endings, strict=True):
+            x = F.gelu(self.conv1(F.pad(mel, (0, 0, 0, int(padded))).to(self.dtype)))
+            segments.append(F.gelu(self.conv2(x))[: -(-len(mel) // self.conv2.stride)])
+        x, lengths = torch.cat(segments), [len(segment) for segment in segments]
+        packing = Packing.of(lengths, x.device)
+        angles = turns(upload(np.concatenate([np.arange(length) for length in lengths]), x.device), self.frequencies)
+        early = run_blocks(self.blocks[: self.skip], x, packing, angles).clone()
+        x = self.norm.add(early, run_blocks(self.blocks[self.skip :], x, packing, angles))
+
+        pieces = []
+        for rows, padded in zip(x.split(lengths), padded_endings, strict=True):
+            filler = rows[-1] if padded else torch.zeros_like(rows[-1])
+            pieces += [rows, filler.expand(-len(rows) % self.pool, -1)]
+        x = self.down_norm(F.gelu(self.down(torch.cat(pieces))))
+        return x.split([-(-length // self.pool) for length in lengths])
+
+    def quantise(self, features: Tensor) -> Tensor:
+        """int64 [rows, codebooks]: each codebook's nearest entry to what the earlier ones left over."""
+        residual, codes = features.float(), []
+        for codebook, squares in zip(self.codebooks, self.squares, strict=True):
+            codes.append(torch.addmm(squares, residual, codebook.T, alpha=-2).argmin(1))
+            residual = residual - codebook[codes[-1]]
+        return torch.stack(codes, 1)
+
+
+def _reach(config: Config, layer: int) -> tuple[int | None, int | None]:
+    """How far back and ahead a tokenizer layer sees."""
+    before, after = config["encoder_attn_window_size"]
+    if config.get("hybrid_attention") and (layer + 1) % config["swa_per_block"] == 0:
+        before = after = -1
+    return None if before < 0 else before, 0 if config["encoder_causal"] else None if after < 0 else after
+
+
+class AudioEncoder:
+    """Turns each group of a few code rows into one token, with attention inside the group only."""
+
+    def __init__(self, weights: Weights, config: Config) -> None:
+        width, num_channels, self.group = config["input_local_dim"], config["audio_channels"], config["group_size"]
+        sizes = [int(size) for size in str(config["speech_vocab_size"]).split("-")]
+        sizes = sizes * num_channels if len(sizes) == 1 else sizes
+        self.table = torch.cat([weights.read(f"speech_embeddings.{i}.weight", [n, width]) for i, n in enumerate(sizes)])
+        self.offsets = torch.tensor([0, *accumulate(sizes[:-1])], device=weights.device)
+        local = weights / "audio_encoder.input_local_transformer"
+        self.blocks = [_local_block(local / "layers" / i, config) for i in range(config["input_local_layers"])]
+        self.norm = RmsNorm(local / "norm", width, _RMS_EPS) if config.get("add_post_norm", True) else None
+        rates = frequencies(config["input_local_head_dim"], config["rope_theta"], weights.device)
+        self.turns = turns(torch.arange(self.group, device=weights.device), rates)
+        projection, joined = weights / "audio_encoder.projection.mlp", width * self.group
+        self.projector = Mlp.read_projector(projection, joined, 4 * joined, config["out_hidden_size"], bias=False)
+
+    def __call__(self, segments: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each segment's codes to its [tokens, hidden]. The last row is repeated to fill the last group."""
+        pieces = [piece for codes in segments for piece in (codes, codes[-1].expand(-len(codes) % self.group, -1))]
+        x = self.table[torch.cat(pieces)[:, : len(self.offsets)] + self.offsets].sum(1)
+        num_groups = len(x) // self.group
+        x = run_blocks(
+            self.blocks, x, Packing.of([self.group] * num_groups, x.device), self.turns.repeat(num_groups, 1)
+        )
+        x = x if self.norm is None else self.norm(x)
+        return self.projector(x.view(num_groups, -1)).split([-(-len(codes) // self.group) for codes in segments])
+
+
+def _local_block(weights: Weights, config: Config) -> Block:
+    width, num_heads = config["input_local_dim"], config["input_local_attn_heads"]
+    inner = num_heads * config["input_local_head_dim"]
+    qkv, out = read_qkv(weights / "self_attn", inner, width), Linear.read(weights / "self_attn.o_proj", width, inner)
+    return Block(
+        RmsNorm(weights / "input_layernorm", width, _RMS_EPS),
+        Attention(qkv, out, num_heads, after=None if config.get("input_full_attention", True) else 0),
+        RmsNorm(weights / "post_attention_layernorm", width, _RMS_EPS),
+        Mlp.read_gated(weights / "mlp", width, config["input_local_intermediate_size"], bias=False),
+    )
