@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from modeling.kernels.experts import route, run_experts
+from tests.modeling.kernels.matrices import random_matrix
+from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, strided
+
+
+def make_experts(format, count, width, hidden, **where):
+    return random_matrix(format, count, 2 * width, hidden, **where), random_matrix(
+        format, count, hidden, width, **where
+    )
+
+
+def choose(num_tokens, num_experts, top_k, device):
+    shares, chosen = torch.rand(num_tokens, num_experts, device=device).topk(top_k)
+    return chosen.int(), shares
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("count", "top_k", "biased", "softmax", "normalise"),
+    [(384, 8, True, False, True), (32, 2, False, True, True), (6, 3, True, True, False)],
+)
+def test_route(device, dtype, count, top_k, biased, softmax, normalise):
+    x, gate = strided(5, 32, dtype=dtype, device=device), torch.randn(count, 32, device=device) / 6
+    bias = torch.randn(count, device=device) - 5 if biased else None
+    tables = []
+    for run in (route.triton, route.twin):
+        chosen, shares = run(x, gate, bias, top_k, softmax=softmax, normalise=normalise, factor=2.5)
+        assert chosen.dtype == torch.int32
+        tables.append(shares.new_zeros(5, count).scatter_(1, chosen.long(), shares))
+    torch.testing.assert_close(*tables)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("format", "width"), [("plain", 6), ("fp8", 32), ("int4", 32), ("nvfp4", 48)])
+@pytest.mark.parametrize("num_tokens", [1, 37])
+def test_experts(device, dtype, format, width, num_tokens):
+    experts = make_experts(format, 4, width, 96, dtype=dtype, device=device)
+    args = strided(num_tokens, 96, dtype=dtype, device=device), *experts, *choose(num_tokens, 4, 3, device)
+    assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_padding_and_other_ranks_choices_add_nothing(device, first):
+    experts = make_experts("plain", 3, 8, 16, dtype=torch.float32, device=device)
+    x, (chosen, shares) = torch.randn(140, 16, device=device), choose(140, 24, 8, device)
+    x[-2:], chosen[-2:], shares[-2:] = torch.nan, -1, torch.nan
+    chosen[chosen == first + 1] = 23  # an expert that nobody chose
+    args = x, *experts, chosen, shares, first
+    assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("format", "count", "width", "hidden", "top_k"),
+    [
+        ("fp8", 136, 2048, 4096, 8),  # the stack passes 2**31 elements
+        ("fp8", 16, 1536, 3072, 8),
+        ("int4", 16, 2048, 7168, 8),
+        ("nvfp4", 16, 2048, 7168, 8),
+        ("plain", 4, 9216, 6144, 2),
+    ],
+)
+def test_published_sizes(device, format, count, width, hidden, top_k):
+    experts = make_experts(format, count, width, hidden, dtype=torch.bfloat16, device=device)
+    for tokens_each in (1, 30, 200):
+        num_tokens = tokens_each * count // top_k
+        x = torch.randn(num_tokens, hidden, dtype=torch.bfloat16, device=device)
+        args = x, *experts, *choose(num_tokens, count, top_k, device)
+        out = run_experts.triton(*args)
+        assert_rows_close(out, run_experts.twin(*args))
+        assert torch.equal(out, run_experts.triton(*args))
+
+
+@needs_gpu
+def test_a_graph_follows_new_routing(device):
+    experts = make_experts("fp8", 4, 32, 96, dtype=torch.bfloat16, device=device)
+    x, gate = torch.randn(3, 96, dtype=torch.bfloat16, device=device), torch.randn(4, 96, device=device)
+
+    def step():
+        return run_experts.triton(x, *experts, *route.triton(x, gate, None, 2, softmax=True, normalise=True, factor=1))
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = step()
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, step())

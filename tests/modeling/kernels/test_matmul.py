@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from modeling.kernels.matmul import packed_matmul
+from tests.modeling.kernels.matrices import random_matrix
+from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, strided
+
+
+def check(matrix, num_tokens, dtype, device):
+    x = strided(num_tokens, matrix.num_inputs, dtype=dtype, device=device)
+    assert_rows_close(packed_matmul.triton(x, matrix), packed_matmul.twin(x, matrix))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("format", "group"), [("fp8", 128), ("fp8", 8), ("int4", 32), ("nvfp4", 16)])
+@pytest.mark.parametrize(("num_tokens", "inputs"), [(1, 288), (17, 48), (257, 288)], ids=["split", "whole", "unpacked"])
+def test_sizes_that_end_inside_a_tile(device, dtype, format, group, num_tokens, inputs):
+    check(random_matrix(format, 70, inputs, dtype=dtype, device=device, group=group), num_tokens, dtype, device)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("format", "outputs", "inputs"), [("fp8", 13568, 4096), ("nvfp4", 7168, 2048)])
+@pytest.mark.parametrize("num_tokens", [1, 32, 128, 1000])
+def test_published_sizes(device, format, outputs, inputs, num_tokens):
+    matrix = random_matrix(format, outputs, inputs, dtype=torch.bfloat16, device=device)
+    check(matrix, num_tokens, torch.bfloat16, device)
