@@ -113,14 +113,15 @@ class Server:
             self._listener.beat()
             self.metrics.queued_seconds.set(backlog)
             self.metrics.callers.set(len(sessions))
-            if self._stop_at is not None and (time.monotonic() > self._stop_at or not any(s.jobs for s in sessions)):
+            await asyncio.sleep(0)  # lets the listener drop the callers that the beat found gone
+            if self._stop_at is not None and (not sessions or time.monotonic() > self._stop_at):
                 return
 
     def _costs(self) -> Counter[str]:
         return sum((session.costs for session in self._listener.sessions.values()), Counter())
 
     def _stop(self, seconds: float) -> None:
-        """Units that cross the announcement are still served."""
+        """Each caller hangs up once it has its results. Units that cross the announcement are still served."""
         logger.info("Stopping once accepted units are done, in %g s at most", seconds)
         self._stop_at = min(self._stop_at or float("inf"), time.monotonic() + seconds)
         self._listener.beat()

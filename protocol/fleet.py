@@ -158,6 +158,8 @@ class Fleet(Generic[W]):
         link = Link(self._context, address, self._key)
         try:
             await link.open(self._stage, self._fingerprint)
+            if link.status.state == "draining":
+                raise Lost("it is draining")
             logger.info("Connected to the %s at %s", self._stage, address)
             self._undialed.discard(address)
             await self._listen(self._adopt(link))
@@ -168,7 +170,8 @@ class Fleet(Generic[W]):
         link, reason = worker.link, "it is no longer wanted"
         self._workers[link.address] = worker
         try:
-            while link.address in self._addresses or worker.owed.total():
+            # We hang up on a draining worker, not it on us: ZMQ discards what is unread when a connection ends.
+            while worker.owed.total() or (link.address in self._addresses and link.status.state != "draining"):
                 message, payload = await link.receive()
                 if not isinstance(message, Status):
                     worker.handle(message, payload)

@@ -77,8 +77,11 @@ class Link:
         await asyncio.sleep(0)  # a ready socket never yields
         for _ in range(MAX_SILENT_BEATS):
             ready = dict(await self._poller.poll(int(BEAT_SECONDS * 1000)))
-            if self._socket in ready:  # first, for the last replies of a worker that has left
-                message, payload = unpack(await self._socket.recv_multipart(copy=False))
+            if self._socket in ready:
+                try:
+                    message, payload = unpack(await self._socket.recv_multipart(zmq.DONTWAIT, copy=False))
+                except zmq.Again:  # the connection ended since the poll
+                    continue
                 if isinstance(message, Refusal):
                     raise ProtocolError(message.reason)
                 return message, payload

@@ -91,7 +91,7 @@ class Listener(Generic[S]):
     def close(self) -> None:
         for caller in list(self.sessions):
             self._drop(caller)
-        self._socket.close(linger=2_000)  # the last replies still leave
+        self._socket.close(linger=0)
         self._context.term()
 
     def _shake_hands(self, caller: bytes, message: Message) -> None:
@@ -119,7 +119,7 @@ class Listener(Generic[S]):
         self._send(caller, Welcome(self._key.proof("worker", nonces), self._credit))
         self.sessions[caller] = self._open_session(lambda message, payload: self._send(caller, message, payload))
         self.sessions[caller].beat()
-        logger.info("Accepted a caller (%d connected)", len(self.sessions))
+        logger.debug("Accepted a caller (%d connected)", len(self.sessions))
 
     def _send(self, caller: bytes, message: Message, payload: Payload | None = None) -> None:
         sent = self._socket.send_multipart([caller, *pack(message, payload)], zmq.DONTWAIT, copy=False)
@@ -129,4 +129,4 @@ class Listener(Generic[S]):
     def _drop(self, caller: bytes) -> None:
         if session := self.sessions.pop(caller, None):
             session.close()
-            logger.info("A caller left (%d connected)", len(self.sessions))
+            logger.debug("A caller left (%d connected)", len(self.sessions))

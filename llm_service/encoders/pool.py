@@ -56,6 +56,7 @@ class EncoderPool:
         self._value_bytes = 4 if fingerprint.dtype == "float32" else 2
         self._flights: dict[bytes, Flight] = {}
         self._credit_returned = asyncio.Event()
+        self._credit_line = asyncio.Lock()  # first come, first served; only the head is woken
         self._fleet = Fleet(
             options.encoder, SharedKey(link), "encoder", fingerprint, lambda link: RemoteEncoder(link, self._check)
         )
@@ -116,7 +117,7 @@ class EncoderPool:
         unit, trial = work.unit, self._trial
         tried: list[RemoteEncoder] = []
         while True:
-            encoders = [encoder for encoder in self._fleet.ready() if encoder not in tried]
+            encoders = self._untried(tried)
             # The file may be what ended the last attempt. It gets a second encoder untested only if a third remains.
             if trial and tried and (len(tried) > 1 or len(encoders) < 2):
                 await trial.decode(work, request_id)
@@ -125,7 +126,7 @@ class EncoderPool:
             if not encoders or len(tried) == MAX_REMOTE_ATTEMPTS:
                 return None
             if not (encoders := [encoder for encoder in encoders if encoder.has_credit(unit)]):
-                await self._wait_for_credit()
+                await self._wait_for_credit(unit, tried)
                 continue
             encoder = self._fleet.choose(encoders, unit.key, unit.tower, max(unit.cost, 1))
             try:
@@ -140,11 +141,16 @@ class EncoderPool:
             finally:
                 self._credit_returned.set()
 
-    async def _wait_for_credit(self) -> None:
-        self._credit_returned.clear()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(BEAT_SECONDS):  # a new encoder brings credit too
-                await self._credit_returned.wait()
+    def _untried(self, tried: list[RemoteEncoder]) -> list[RemoteEncoder]:
+        return [encoder for encoder in self._fleet.ready() if encoder not in tried]
+
+    async def _wait_for_credit(self, unit: Unit, tried: list[RemoteEncoder]) -> None:
+        async with self._credit_line:
+            while (encoders := self._untried(tried)) and not any(encoder.has_credit(unit) for encoder in encoders):
+                self._credit_returned.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(BEAT_SECONDS):  # a new encoder brings credit too
+                        await self._credit_returned.wait()
 
     async def _encode_locally(self, work: Work, request_id: str) -> Answer:
         if self._local is None:
