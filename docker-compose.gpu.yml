@@ -25,4 +25,8 @@ services:
     build: *build
     deploy: *gpus
     environment:
-      CUDA_VISIBLE_DEVICES: ${LLM_GPUS:-0,1,2,3,4,5,6,7}
+      CUDA_VISIBLE_DEVICES: ${LLM_GPUS:-0}
+    depends_on:
+      # The KV cache takes what is left of a GPU, so towers that share one are loaded first.
+      encoder:
+        condition: service_healthy

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import httpx
 
@@ -37,6 +38,7 @@ class _Stage:
     name: str
     arguments: list[str]
     environment: dict[str, str]
+    needs: tuple[Path, ...] = ()  # sockets that must be open before the first start
     child: Child | None = None
     started_at: float = 0.0
     restart_at: float = 0.0
@@ -92,11 +94,11 @@ class _Supervisor:
 
     def _start(self) -> None:
         stages = [*self._encoders, self._llm]
-        for stage in stages:
-            stage.start()
         with httpx.Client(trust_env=False, timeout=2) as client:
             while not self._num_signals:
                 for stage in stages:
+                    if stage.child is None and all(path.exists() for path in stage.needs):
+                        stage.start()
                     if ending := stage.ending():
                         raise SetupError(f"{stage.name.capitalize()} {ending} while starting. See its log above.")
                 if self._is_ready(client):
@@ -125,21 +127,27 @@ class _Supervisor:
 
 def launch(settings: Settings) -> int:
     count, pool = settings[LaunchOptions].encoders, settings[PoolOptions]
+    device, num_ranks = settings[ModelOptions].device, settings[EngineOptions].tp
     if count < 0:
         raise SetupError("--encoders must be 0 or more.")
     url = _free_url(settings[ApiOptions])
     # Only this user can enter the folder, so its sockets need no key.
     with tempfile.TemporaryDirectory(prefix="epd-") as folder:
-        endpoints = [f"ipc://{folder}/{index}" for index in range(count)]
+        sockets = tuple(Path(folder, str(index)) for index in range(count))
+        endpoints = [f"ipc://{path}" for path in sockets]
         encoders = [
             _stage(f"encoder {index}", "encoder", settings | {ServerOptions: ServerOptions(bind=endpoint)})
             for index, endpoint in enumerate(endpoints)
         ]
         pool = replace(pool, encoder=(*pool.encoder, *endpoints))
         llm = _stage("the language service", "llm", settings | {PoolOptions: pool})
-        if count and settings[ModelOptions].device in ("auto", "cuda") and (visible := gpus.visible_gpus()):
-            for encoder, gpu in zip(encoders, gpus.spread(visible, settings[EngineOptions].tp, count), strict=True):
+        visible = gpus.visible_gpus() if count and device != "cpu" else []
+        if visible and device in ("auto", "cuda"):
+            for encoder, gpu in zip(encoders, gpus.spread(visible, num_ranks, count), strict=True):
                 encoder.environment["CUDA_VISIBLE_DEVICES"] = gpu
+        if visible and (len(visible) <= num_ranks or device.startswith("cuda:")):
+            # The KV cache takes what is left of a GPU, so towers that share one are loaded first.
+            llm.needs = sockets
         return _Supervisor(llm, encoders, url).run()
 
 
