@@ -60,7 +60,7 @@ class _Routes:
     async def ready(self) -> Json:
         if (reason := self._service.why_not_ready()) is not None:
             raise ApiError(503, reason)
-        return {"status": "ready"}
+        return {"status": "ready", "encoders": self._service.num_encoders}
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._service.registry), media_type=CONTENT_TYPE_LATEST)
