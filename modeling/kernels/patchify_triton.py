@@ -8,7 +8,7 @@ _SIZES = ["frame_stride", "row_stride", "column_stride", "channel_stride", "out_
 
 
 @triton.jit
-def _neighbours(index, scale, count):
+def _neighbours(index: tl.tensor, scale: tl.tensor, count: tl.tensor) -> tuple:
     """The two source indices that an output index lies between, and the second one's share."""
     place = tl.maximum((index + 0.5) * scale - 0.5, 0.0)
     low = tl.minimum(place.to(tl.int32), count - 1)
@@ -16,16 +16,17 @@ def _neighbours(index, scale, count):
 
 
 @triton.jit
-def _read(frames, offsets, valid):
+def _read(frames: tl.tensor, offsets: tl.tensor, valid: tl.tensor) -> tl.tensor:
     return tl.load(frames + offsets, valid, other=0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["frames", "out"])
 def _patchify(
-    frames, out, mean_std, frame_stride, row_stride, column_stride, channel_stride, out_stride, rows, columns, across,
-    scale_y, scale_x, PATCH: tl.constexpr, SIZE: tl.constexpr, CELL: tl.constexpr, RESIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
+    frames: tl.tensor, out: tl.tensor, mean_std: tl.tensor, frame_stride: tl.tensor, row_stride: tl.tensor,
+    column_stride: tl.tensor, channel_stride: tl.tensor, out_stride: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    across: tl.tensor, scale_y: tl.tensor, scale_x: tl.tensor, PATCH: tl.constexpr, SIZE: tl.constexpr,
+    CELL: tl.constexpr, RESIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     patch, frame = tl.program_id(0), tl.program_id(1).to(tl.int64)
     cell, inside = patch // (CELL * CELL), patch % (CELL * CELL)
     index = tl.arange(0, BLOCK)

@@ -13,7 +13,9 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _rows(order, start, places, length, REORDERED: tl.constexpr):
+def _rows(
+    order: tl.tensor, start: tl.tensor, places: tl.tensor, length: tl.tensor, REORDERED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The rows at these places, counted from the sequence's first."""
     if REORDERED:
         return tl.load(order + start + places, places < length, other=start) - start
@@ -22,19 +24,22 @@ def _rows(order, start, places, length, REORDERED: tl.constexpr):
 
 
 @triton.jit
-def _load(base, rows, valid, STRIDE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
+def _load(
+    base: tl.tensor, rows: tl.tensor, valid: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     channels = FIRST + tl.arange(0, COUNT)
     return tl.load(base + rows[:, None] * STRIDE + channels, valid[:, None] & (channels < SIZE), other=0.0)
 
 
 @triton.jit(do_not_specialize=["num_blocks"])
 def _attend(
-    q, k, v, out, starts, order, sinks, num_blocks,
-    Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr,
-    V_ROW: tl.constexpr, V_HEAD: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, SCALE: tl.constexpr,
-    BEFORE: tl.constexpr, AFTER: tl.constexpr, REORDERED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, starts: tl.tensor, order: tl.tensor, sinks: tl.tensor,
+    num_blocks: tl.tensor, Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr,
+    V_ROW: tl.constexpr, V_HEAD: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, SCALE: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
+    REORDERED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
     sequence, first, head = tl.program_id(0) // num_blocks, tl.program_id(0) % num_blocks * QUERIES, tl.program_id(1)
     start = tl.load(starts + sequence)
     length = tl.load(starts + sequence + 1) - start

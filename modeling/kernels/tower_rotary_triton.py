@@ -7,9 +7,9 @@ from torch import Tensor
 
 @triton.jit
 def _rotate(
-    x, turns, ROW: tl.constexpr, HEAD: tl.constexpr, TURNS_ROW: tl.constexpr,
-    HEADS: tl.constexpr, HALF: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, turns: tl.tensor, ROW: tl.constexpr, HEAD: tl.constexpr, TURNS_ROW: tl.constexpr, HEADS: tl.constexpr,
+    HALF: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     heads, channels = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
     cos = tl.load(turns + row * TURNS_ROW + channels, channels < HALF, other=0.0)
