@@ -71,7 +71,7 @@ def _choose(
     merits = scores if bias is None else scores + tl.load(bias + experts, exists, 0.0)
     merits = tl.where(exists, merits, -float("inf"))
     picks, weights = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.float32)
-    for rank in tl.static_range(TOP_K):
+    for rank in range(TOP_K):
         best = tl.min(tl.where(merits == tl.max(merits), experts, BLOCK))
         picks = tl.where(ranks == rank, best, picks)
         weights = tl.where(ranks == rank, tl.sum(tl.where(experts == best, scores, 0.0)), weights)
@@ -132,9 +132,29 @@ def _project(
     expert, begin, end = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
     if begin >= end:
         return
-    places = begin + tl.arange(0, TILE_TOKENS)
-    live = places < end
-    pairs = tl.load(order + places, live, 0).to(tl.int64)
+    # An expert's last few pairs would waste most of the largest tile.
+    if TILE_TOKENS > 128 and end - begin <= 64:
+        _project_tile(
+            x, x_stride, out, order + begin, end - begin, expert, column, data, scale, row_scale,
+            FORMAT, OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, 64, TILE_OUT, TILE_IN,
+        )  # fmt: skip
+    else:
+        _project_tile(
+            x, x_stride, out, order + begin, end - begin, expert, column, data, scale, row_scale,
+            FORMAT, OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, TILE_TOKENS, TILE_OUT, TILE_IN,
+        )  # fmt: skip
+
+
+@triton.jit
+def _project_tile(
+    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, order: tl.tensor, num_pairs: tl.tensor,
+    expert: tl.tensor, column: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+) -> None:  # fmt: skip
+    live = tl.arange(0, TILE_TOKENS) < num_pairs
+    pairs = tl.load(order + tl.arange(0, TILE_TOKENS), live, 0).to(tl.int64)
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     outputs = column * TILE_OUT + tl.arange(0, TILE_OUT)
     rows = tl.minimum(outputs, OUTPUTS - 1)

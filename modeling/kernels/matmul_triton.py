@@ -31,14 +31,16 @@ class Tile(NamedTuple):
 
 def choose_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
     """The tile for about `num_tokens` tokens a matrix."""
-    plain = matrix.format == "plain"
     if dtype == torch.float32:
         return Tile(16, 64, 32, 4, 2)
+    # Narrower tiles of 4-bit weights have too few bytes of scales to be fetched ahead.
+    nibbles = matrix.format in ("int4", "nvfp4")
     if num_tokens <= 16:
         return Tile(16, 64, 128, 4, 4)
     if num_tokens <= 64:
-        return Tile(64, 128, 64, 8, 4) if plain else Tile(64, 64, 128, 4, 3)
-    return Tile(128, 256, 64, 8, 4) if plain else Tile(128, 128, 64, 8, 4)
+        return Tile(64, 128, 128, 8, 3) if nibbles else Tile(64, 128, 64, 8, 4)
+    tokens = 128 if num_tokens <= 128 else 256
+    return Tile(tokens, 128, 128, 8, 3) if nibbles else Tile(tokens, 128, 64, 8, 4)
 
 
 def matrix_arguments(matrix: Matrix, tile: Tile) -> dict[str, Any]:
@@ -99,13 +101,21 @@ def _load_columns(pointers: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, 
 
 
 @triton.jit
-def _decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The low nibble's value, made by moving bits: converting integers to floats would be slower than memory."""
-    if FORMAT == "int4":
-        return ((codes & 15) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
-    else:
-        half = (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.uint16).to(tl.float16, bitcast=True)
-        return half.to(tl.float32) * 2.0**14
+def _int4(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """Converting integers is slower than memory, so each byte is laid into the top of 16.0's mantissa instead."""
+    bits = codes * 2**15 + 0x41800000
+    low = (bits & 0x41878000).to(tl.float32, bitcast=True)  # 16 + nibble / 16
+    high = (bits & 0x41F80000).to(tl.float32, bitcast=True)  # 16 + nibble
+    return tl.interleave(tl.fma(low, factors * 16, factors * -264), tl.fma(high, factors, factors * -24))
+
+
+@triton.jit
+def _nvfp4(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """An e2m1 code, moved to float16's sign and to either side of its binary point, reads as its value / 2**14."""
+    low = ((codes << 9 & 0x0E00) | (codes << 12 & 0x8000)).to(tl.uint16)
+    high = ((codes << 5 & 0x0E00) | (codes << 8 & 0x8000)).to(tl.uint16)
+    low, high = low.to(tl.float16, bitcast=True).to(tl.float32), high.to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.interleave(low * (factors * 2.0**14), high * (factors * 2.0**14))
 
 
 @triton.jit
@@ -115,14 +125,9 @@ def _weights(
 ) -> tl.tensor:  # fmt: skip
     """The values of `rows` (int64) at the `step`-th tile of inputs, and zeros past the last input."""
     EVEN: tl.constexpr = INPUTS % TILE_IN == 0
-    if FORMAT == "plain" or FORMAT == "fp8":
-        columns = step * TILE_IN + tl.arange(0, TILE_IN)
-        values = _load_columns(data + rows[:, None] * INPUTS + columns[None, :], columns, INPUTS, EVEN)
-    else:
-        columns = step * (TILE_IN // 2) + tl.arange(0, TILE_IN // 2)
-        codes = _load_columns(data + rows[:, None] * (INPUTS // 2) + columns[None, :], columns, INPUTS // 2, EVEN)
-        codes = codes.to(tl.int32)
-        values = tl.interleave(_decode(codes, FORMAT), _decode(codes >> 4, FORMAT))
+    PACK: tl.constexpr = 2 if FORMAT == "int4" or FORMAT == "nvfp4" else 1
+    columns = step * (TILE_IN // PACK) + tl.arange(0, TILE_IN // PACK)
+    values = _load_columns(data + rows[:, None] * (INPUTS // PACK) + columns[None, :], columns, INPUTS // PACK, EVEN)
     if FORMAT != "plain":
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
         if RUN == GROUP:
@@ -133,8 +138,13 @@ def _weights(
         if row_scale is not None:
             factors *= tl.load(row_scale + rows)[:, None]
         if RUN < TILE_IN:
-            factors = tl.broadcast_to(factors[:, :, None], rows.shape[0], TILE_IN // RUN, RUN).reshape(values.shape)
-        values = values.to(tl.float32) * factors
+            factors = factors[:, :, None].broadcast_to(rows.shape[0], TILE_IN // RUN, RUN // PACK).reshape(values.shape)
+        if FORMAT == "int4":
+            values = _int4(values.to(tl.int32), factors)
+        elif FORMAT == "nvfp4":
+            values = _nvfp4(values.to(tl.int32), factors)
+        else:
+            values = values.to(tl.float32) * factors
     return values
 
 

@@ -30,14 +30,14 @@ class Tile(NamedTuple):
 
 
 def choose_tile(group: int, k_width: int, dtype: torch.dtype, *, single: bool) -> Tile:
-    """The tile for `group` query heads a KV head."""
+    """For `group` query heads a KV head. The page table takes half of the stages: 5 fetch keys two tiles ahead."""
     wide = k_width > 256
     if dtype == torch.float32:
         return Tile(16, 16, 8 if wide else 4, 1, 132)
     if not single:
-        return Tile(64, 64, 8, 3) if wide else Tile(128, 64, 8, 3)
+        return Tile(64, 32, 8, 5) if wide else Tile(128, 64, 8, 5)
     rows = min(max(triton.next_power_of_2(group), 16), 64)
-    return Tile(rows, 64, 8, 3, 132) if wide else Tile(rows, 64, 4, 3, 528)
+    return Tile(rows, 32, 8, 5, 132) if wide else Tile(rows, 64, 4, 3, 528)
 
 
 def paged_attention(
@@ -179,7 +179,7 @@ def _attend(
     pages = table + sequence.to(tl.int64) * table_stride
     for start in range(begin, end, KEYS):
         keys = start + tl.arange(0, KEYS)
-        held = tl.minimum(keys, end - 1)  # past the end, the last key is read again and hidden below
+        held = tl.minimum(keys, end - 1).to(tl.uint32)  # past the end, the last key is read again and hidden below
         cells = (tl.load(pages + held // PAGE).to(tl.int64) * PAGE + held % PAGE) * KV_HEADS + kv_head
         k_front = _load_rows(k_cache + cells * (FRONT + BACK), dtype, FRONT, FRONT_TILE)
         scores = tl.dot(q_front, k_front.T, input_precision="ieee")

@@ -52,6 +52,11 @@ def rotate_and_store_latent(
 def _put(targets: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None:
     if targets.dtype.element_ty == tl.float8e4nv:
         values = tl.clamp(values, -448.0, 448.0)
+        # Triton's interpreter loses the carry when it rounds to FP8. Adding and removing a number whose last bit is
+        # FP8's leaves it nothing to round.
+        power = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = tl.maximum(power, 2.0**-6) * (1.5 * 2**20)
+        values = (values + large) - large
     tl.store(targets, values.to(targets.dtype.element_ty), wanted)
 
 

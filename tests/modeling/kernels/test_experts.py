@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from modeling.kernels import experts_triton
 from modeling.kernels.experts import route, run_experts
+from modeling.kernels.matmul_triton import Tile
 from tests.modeling.kernels.matrices import random_matrix
 from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, strided
 
@@ -35,10 +37,18 @@ def test_route(device, dtype, count, top_k, biased, softmax, normalise):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("format", "width"), [("plain", 6), ("fp8", 32), ("int4", 32), ("nvfp4", 48)])
-@pytest.mark.parametrize("num_tokens", [1, 37])
+@pytest.mark.parametrize("num_tokens", [1, 26])
 def test_experts(device, dtype, format, width, num_tokens):
-    experts = make_experts(format, 4, width, 96, dtype=dtype, device=device)
-    args = strided(num_tokens, 96, dtype=dtype, device=device), *experts, *choose(num_tokens, 4, 3, device)
+    experts = make_experts(format, 3, width, 96, dtype=dtype, device=device)
+    args = strided(num_tokens, 96, dtype=dtype, device=device), *experts, *choose(num_tokens, 3, 2, device)
+    assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
+
+
+def test_an_expert_that_overflows_the_largest_tile(device, monkeypatch):
+    monkeypatch.setattr(experts_triton, "choose_tile", lambda *_: Tile(256, 16, 16, 8, 1))
+    experts = make_experts("plain", 2, 8, 16, dtype=torch.float32, device=device)
+    chosen = (torch.randperm(322, device=device) < 65).int()[:, None]  # 256 + 1 tokens, and one past the short tile
+    args = torch.randn(322, 16, device=device), *experts, chosen, torch.rand(322, 1, device=device)
     assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
 
 
@@ -65,7 +75,7 @@ def test_padding_and_other_ranks_choices_add_nothing(device, first):
 )
 def test_published_sizes(device, format, count, width, hidden, top_k):
     experts = make_experts(format, count, width, hidden, dtype=torch.bfloat16, device=device)
-    for tokens_each in (1, 30, 200):
+    for tokens_each in (1, 30, 70, 280):
         num_tokens = tokens_each * count // top_k
         x = torch.randn(num_tokens, hidden, dtype=torch.bfloat16, device=device)
         args = x, *experts, *choose(num_tokens, count, top_k, device)

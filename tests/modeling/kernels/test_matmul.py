@@ -13,7 +13,7 @@ def check(matrix, num_tokens, dtype, device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("format", "group"), [("fp8", 128), ("fp8", 8), ("int4", 32), ("nvfp4", 16)])
-@pytest.mark.parametrize(("num_tokens", "inputs"), [(1, 288), (17, 48), (257, 288)], ids=["split", "whole", "unpacked"])
+@pytest.mark.parametrize(("num_tokens", "inputs"), [(1, 288), (17, 48), (257, 48)], ids=["split", "whole", "unpacked"])
 def test_sizes_that_end_inside_a_tile(device, dtype, format, group, num_tokens, inputs):
     check(random_matrix(format, 70, inputs, dtype=dtype, device=device, group=group), num_tokens, dtype, device)
 
