@@ -68,6 +68,14 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     return _combine(matrices, torch.stack)
 
 
+def stack_made(count: int, make: Callable[[int], Matrix]) -> Matrix:
+    """`stack` of `make(0)`, `make(1)`, ..., which holds one of them at a time."""
+    out = _combine([make(0)], lambda parts: parts[0].expand(count, -1, -1).contiguous())
+    for index in range(1, count):
+        _combine([out[index], make(index)], lambda parts: parts[0].copy_(parts[1]))
+    return out
+
+
 def _combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> Matrix:
     first = matrices[0]
     assert all((m.format, m.group) == (first.format, first.group) for m in matrices)

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -29,7 +30,11 @@ class Store(Protocol):
 
     def shape(self, name: str) -> Shape | None: ...
 
+    def stored_dtype(self, name: str) -> torch.dtype | None: ...
+
     def read(self, name: str, shape: Shape, index: tuple[int | slice, ...], stored: torch.dtype | None) -> Tensor: ...
+
+    def discard(self, name: str) -> None: ...
 
     def skip(self, pattern: str) -> None: ...
 
@@ -55,6 +60,9 @@ class Weights:
         found = self.store.shape(self.prefix + name)
         return published if found is None else found
 
+    def stored_dtype(self, name: str, *, published: torch.dtype) -> torch.dtype:
+        return self.store.stored_dtype(self.prefix + name) or published
+
     def read(
         self,
         name: str,
@@ -71,6 +79,15 @@ class Weights:
         # Always a copy, so that nothing keeps a shard mapped.
         return tensor.to(self.device, stored or dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def scalar(self, name: str) -> Tensor:
+        """One float32 number, whether it is stored with a dimension or without."""
+        shape = () if self.shape(name, published=()) == () else (1,)
+        return self.read(name, shape, dtype=torch.float32).reshape(())
+
+    def discard(self, name: str) -> None:
+        """Declares that one tensor, if it is there, is left out on purpose."""
+        self.store.discard(self.prefix + name)
+
     def skip(self, pattern: str) -> None:
         """Declares that tensors whose names continue with this regular expression are left out on purpose."""
         self.store.skip(re.escape(self.prefix) + f"(?:{pattern})")
@@ -82,7 +99,8 @@ class FileStore:
     def __init__(self, checkpoint: Checkpoint, folder: str = "") -> None:
         self._checkpoint = checkpoint
         self._folder = folder
-        self._open: tuple[str, Any] | None = None
+        # Two stay open, since a weight and its scale may lie in different shards.
+        self._shard = lru_cache(maxsize=2)(self._open)
         self.on_read: Callable[[], object] = lambda: None
         self.files: dict[str, str] = checkpoint.json(f"{folder}model.safetensors.index.json", optional=True).get(
             "weight_map"
@@ -95,6 +113,10 @@ class FileStore:
     def shape(self, name: str) -> Shape:
         return tuple(self._slice(name).get_shape())
 
+    def stored_dtype(self, name: str) -> torch.dtype:
+        self._slice(name)
+        return self._shard(self.files[name]).get_tensor(name).dtype
+
     def read(self, name: str, shape: Shape, index: tuple[int | slice, ...], stored: torch.dtype | None) -> Tensor:
         if (found := self.shape(name)) != shape:
             raise SetupError(f"Tensor {name} has shape {list(found)}, but the config implies {list(shape)}.")
@@ -103,10 +125,13 @@ class FileStore:
         plain = tensor.is_floating_point() and tensor.element_size() > 1
         if (tensor.dtype != stored) if stored else not plain:
             raise SetupError(f"Tensor {name} is stored as {tensor.dtype}, but {stored or 'plain floats'} was expected.")
+        self.discard(name)
+        return tensor
+
+    def discard(self, name: str) -> None:
         if name in self.unread:
             self.unread.remove(name)
             self.on_read()
-        return tensor
 
     def skip(self, pattern: str) -> None:
         self.unread -= set(filter(re.compile(pattern).match, self.unread))
@@ -119,13 +144,14 @@ class FileStore:
         except SafetensorError:
             raise SetupError(f"Tensor {name} is missing from {self.files[name]}, where the index puts it.") from None
 
-    def _shard(self, file: str) -> Any:
-        if self._open is None or self._open[0] != file:
-            try:
-                self._open = file, safe_open(self._checkpoint.file(self._folder + file), "pt")
-            except SafetensorError as error:
-                raise SetupError(f"{file} of {self._checkpoint.name} is damaged or cut short: {error}") from None
-        return self._open[1]
+    def _open(self, file: str) -> Any:
+        try:
+            return safe_open(self._checkpoint.file(self._folder + file), "pt")
+        except SafetensorError as error:
+            raise SetupError(f"{file} of {self._checkpoint.name} is damaged or cut short: {error}") from None
+
+    def close(self) -> None:
+        self._shard.cache_clear()
 
 
 class RandomStore:
@@ -139,6 +165,9 @@ class RandomStore:
         return None
 
     def shape(self, name: str) -> None:
+        return None
+
+    def stored_dtype(self, name: str) -> None:
         return None
 
     def read(self, name: str, shape: Shape, index: tuple[int | slice, ...], stored: torch.dtype | None) -> Tensor:
@@ -162,6 +191,9 @@ class RandomStore:
             values = 1 + 0.02 * values if name.endswith("weight") else 0.002 * values
         return values.to(stored or torch.float32)
 
+    def discard(self, name: str) -> None:
+        pass
+
     def skip(self, pattern: str) -> None:
         pass
 
@@ -179,6 +211,7 @@ def open_weights(
     with tqdm(total=len(store.unread), desc="Loading weights", unit=" tensors", delay=2, mininterval=1) as bar:
         store.on_read = bar.update
         yield Weights(store, device, dtype)
+    store.close()
     if extra := sorted(store.unread):
         more = f" and {len(extra) - 5} more" if len(extra) > 5 else ""
         raise SetupError(

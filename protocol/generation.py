@@ -79,6 +79,14 @@ class Output(msgspec.Struct, array_like=True):
     error: str | None = None
 
 
+class Need(msgspec.Struct, array_like=True):
+    """A request is about to use a unit. Unless the engine has it already, for another request, it waits for `Provide`."""
+
+    request_id: str
+    key: bytes
+    present: bool
+
+
 class Load(msgspec.Struct):
     """The engine's gauges and counters."""
 
@@ -95,7 +103,7 @@ class Report(msgspec.Struct, tag=True):
     """What one turn of the engine's loop produced."""
 
     outputs: list[Output]
-    needs: list[tuple[str, bytes]]  # (request id, unit key), in the order they should be encoded
+    needs: list[Need]  # in the order they should be encoded
     load: Load
 
 

@@ -1,0 +1,107 @@
+"""Allocation, prefix reuse and release of every kind of cached state. Holds numbers, never tensors."""
+
+from dataclasses import dataclass
+
+from llm_service.engine.pool import Pool
+from llm_service.engine.request import Request
+from llm_service.engine.step import PageWrite, Step
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    page_size: int
+    num_pages: dict[int | None, int]  # one pool for each window length; None, full attention, comes first
+
+
+class CacheManager:
+    """Steps run in the order they are planned, so a page may be shared or reused as soon as its step is planned."""
+
+    def __init__(self, shape: CacheShape, *, reuse: bool = True) -> None:
+        self.page_size, self._reuse = shape.page_size, reuse
+        self.windows = list(shape.num_pages)
+        self.pools = [Pool(size) for size in shape.num_pages.values()]
+
+    def match(self, request: Request) -> int:
+        """The longest prefix, in tokens, for which every pool has what its layers look back on. Holds nothing."""
+        # The last token is always computed, for its logits; so is any that still needs its logprob.
+        limit = len(request.token_ids) - 1
+        if request.sampling.prompt_logprobs is not None and request.num_scored < request.num_prompt_tokens - 1:
+            limit = request.num_scored
+        runs, best = [0] * len(self.pools), 0  # for each pool, the cached pages in a row up to here
+        for index in range(limit // self.page_size if self._reuse else 0):
+            digest = request.page_hash(index, self.page_size)
+            runs = [run + 1 if pool.find(digest) else 0 for run, pool in zip(runs, self.pools, strict=True)]
+            if not runs[0]:
+                break
+            end = request.num_shared = (index + 1) * self.page_size
+            if all(index + 1 - run <= self._first_seen(end, w) for run, w in zip(runs, self.windows, strict=True)):
+                best = end
+        return best
+
+    def admit(self, request: Request, step: Step, num_spare: int) -> bool:
+        """Takes the hit that `match` just found, and full pages for the whole prompt, if `num_spare` then stay free."""
+        assert request.seat is not None
+        end = request.num_computed // self.page_size
+        hits = []
+        for pool, window in zip(self.pools, self.windows, strict=True):
+            first = self._first_seen(request.num_computed, window)
+            found = [pool.find(request.page_hash(index, self.page_size)) for index in range(first, end)]
+            num_new = 1 if window else self._num_pages(request.num_tokens) - end
+            if num_new + sum(map(pool.is_idle, found)) + num_spare > pool.num_free:
+                return False
+            hits.append((first, found))
+        for index, (first, found) in enumerate(hits):
+            request.pages.append([0] * first + [self.pools[index].hold(page) for page in found])
+            step.page_writes.append(PageWrite(index, request.seat, first, found))
+        request.num_published = end
+        self._extend(request, 0, request.num_tokens, step)
+        return True
+
+    def room(self, request: Request) -> int:
+        """The position up to which the request could be computed with the pages that are free."""
+        return min(len(pages) + pool.num_free for pages, pool in zip(request.pages, self.pools, strict=True)) * (
+            self.page_size
+        )
+
+    def grow(self, request: Request, stop: int, step: Step) -> None:
+        for index in range(len(self.pools)):
+            self._extend(request, index, stop, step)
+
+    def settle(self, request: Request) -> None:
+        """After a step is planned: offers the pages it filled for reuse, and frees those that left a window."""
+        size = self.page_size
+        num_known = min(request.num_computed, len(request.token_ids))
+        for index in range(request.num_published, num_known // size if self._reuse else 0):
+            for pool, pages in zip(self.pools, request.pages, strict=True):
+                pool.publish(pages[index], request.page_hash(index, size))
+        request.num_published = num_known // size
+        for pool, window, pages in zip(self.pools, self.windows, request.pages, strict=True):
+            index = self._first_seen(num_known, window) - 1
+            while window and index >= 0 and pages[index]:
+                # Later prompts part from this one near its end, or where it parted from an earlier one.
+                near_end = index >= self._first_seen(request.num_prompt_tokens - 2 * size, window)
+                near_fork = self._first_seen(request.num_shared, window) <= index < request.num_shared // size
+                pool.release(pages[index], valuable=near_end or near_fork)
+                pages[index] = 0
+                index -= 1
+
+    def release(self, request: Request) -> None:
+        for pool, pages in zip(self.pools, request.pages, strict=False):
+            for page in filter(None, reversed(pages)):  # a prefix outlives its continuations
+                pool.release(page)
+        request.pages = []
+
+    def _extend(self, request: Request, index: int, stop: int, step: Step) -> None:
+        pages = request.pages[index]
+        if (num_new := self._num_pages(stop) - len(pages)) > 0:
+            assert request.seat is not None
+            new = [self.pools[index].take() for _ in range(num_new)]
+            step.page_writes.append(PageWrite(index, request.seat, len(pages), new))
+            pages += new
+
+    def _num_pages(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def _first_seen(self, position: int, window: int | None) -> int:
+        """The first page that the token at `position` attends to."""
+        return max(0, position - window + 1) // self.page_size if window else 0

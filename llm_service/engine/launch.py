@@ -1,0 +1,102 @@
+"""The front's handle on the engine: starts the ranks' processes, talks to rank 0, and notices when any of them ends."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from llm_service.engine.options import EngineOptions
+from modeling.options import ModelOptions
+from protocol import pipe
+from protocol.errors import SetupError
+from protocol.generation import Failed, FromEngine, Ready, Report, ToEngine
+
+
+class Launch(msgspec.Struct):
+    """The first message to every rank."""
+
+    model: ModelOptions
+    engine: EngineOptions
+    rendezvous: str
+    log_level: int
+
+
+class EngineProcesses:
+    def __init__(self, size: int) -> None:
+        """Starts the processes, which import torch while the front gets ready. They load nothing until `start`."""
+        self._folder = tempfile.TemporaryDirectory(prefix="epd-ranks-")
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._sockets: list[socket.socket] = []
+        self._streams: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+        self._decoder = msgspec.msgpack.Decoder(FromEngine)
+        defaults = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}  # loopback: the ranks are all on this machine
+        if size > 1:
+            defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // size))
+        for rank in range(size):
+            ours, theirs = socket.socketpair()
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+            environment = defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
+            environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # with -P: our own modules, whatever the folder holds
+            command = [sys.executable, "-P", "-m", "llm_service.engine.process", str(theirs.fileno())]
+            with theirs:
+                self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
+            self._sockets.append(ours)
+
+    async def start(self, model: ModelOptions, engine: EngineOptions) -> Ready:
+        level = logging.getLogger("llm_service").getEffectiveLevel()
+        launch = Launch(model, engine, f"file://{self._folder.name}/rendezvous", level)
+        for connection in self._sockets:
+            self._streams.append(await asyncio.open_connection(sock=connection))
+            self._streams[-1][1].write(pipe.frame(launch))
+        return (await asyncio.gather(*map(self._ready, range(len(self._streams)))))[0]
+
+    def send(self, message: ToEngine) -> None:
+        writer = self._streams[0][1]
+        if not writer.is_closing():
+            writer.write(pipe.frame(message))
+
+    async def listen(self, on_report: Callable[[Report], None]) -> str:
+        """Returns, with the reason, only when a rank has gone."""
+
+        async def relay(rank: int) -> str:
+            while isinstance(report := await self._receive(rank), Report):
+                on_report(report)
+            return f"Rank {rank} of the language model has stopped."
+
+        tasks = [asyncio.create_task(relay(rank)) for rank in range(len(self._streams))]
+        try:
+            return await next(asyncio.as_completed(tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def close(self) -> None:
+        """Ranks hold nothing worth saving."""
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()
+        self._folder.cleanup()
+
+    async def _ready(self, rank: int) -> Ready:
+        match await self._receive(rank):
+            case Ready() as ready:
+                return ready
+            case Failed(reason):
+                raise SetupError(reason)
+        raise SetupError(
+            f"Rank {rank} of the language model ended while loading. If no error stands above, the system killed it "
+            "for lack of memory: try --dtype bfloat16 or a smaller model."
+        )
+
+    async def _receive(self, rank: int) -> FromEngine | None:
+        with suppress(EOFError, ConnectionError):
+            return self._decoder.decode(await pipe.receive_async(self._streams[rank][0]))
+        return None

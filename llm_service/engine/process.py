@@ -1,0 +1,78 @@
+"""One rank's process. The front starts it, with a socket to talk over and its place in the environment."""
+
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+import msgspec
+import torch
+
+from llm_service.engine.build import build_engine
+from llm_service.engine.engine import Engine
+from llm_service.engine.launch import Launch
+from llm_service.engine.step import Step
+from llm_service.parallel.ranks import join
+from modeling.checkpoint import Checkpoint
+from protocol import pipe
+from protocol.errors import SetupError
+from protocol.generation import Failed, Report, ToEngine
+
+_IDLE_SECONDS = 1.0  # between signs of life to the front and the other ranks
+
+
+def main(connection: socket.socket) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the front's to handle
+    launch = msgspec.msgpack.decode(pipe.receive(connection), type=Launch)
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {os.environ['RANK']}: %(message)s")
+    logging.getLogger("llm_service").setLevel(launch.log_level)
+    inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    try:
+        ranks = join(launch.model.device, launch.rendezvous)
+        built = build_engine(Checkpoint(launch.model), launch.engine, ranks)
+    except SetupError as error:
+        connection.sendall(pipe.frame(Failed(str(error))))
+        return 1
+    except torch.OutOfMemoryError:
+        reason = "The model does not fit in GPU memory. Use more GPUs (--tp), or lower --max-num-batched-tokens."
+        connection.sendall(pipe.frame(Failed(reason)))
+        return 1
+    connection.sendall(pipe.frame(built.ready))
+    if ranks.control.rank == 0:
+        _lead(built.engine, inbox, connection)
+    else:
+        built.engine.executor.follow()
+    return 0
+
+
+def _listen(connection: socket.socket, inbox: queue.SimpleQueue[ToEngine]) -> None:
+    decoder = msgspec.msgpack.Decoder(ToEngine)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            inbox.put(decoder.decode(pipe.receive(connection)))
+    os._exit(0)  # the front has gone, and the main thread may be stuck in a collective
+
+
+def _lead(engine: Engine, inbox: queue.SimpleQueue[ToEngine], connection: socket.socket) -> None:
+    while True:
+        while not inbox.empty():
+            engine.receive(inbox.get())
+        if needs := engine.take_needs():
+            connection.sendall(pipe.frame(Report([], needs, engine.load())))
+        outputs = engine.step()
+        needs = engine.take_needs() if outputs is None else []  # planning may have found a prefix gone
+        connection.sendall(pipe.frame(Report(outputs or [], needs, engine.load())))
+        if outputs is None and not needs:
+            try:
+                engine.receive(inbox.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                engine.executor.announce(Step())
+
+
+if __name__ == "__main__":
+    sys.exit(main(socket.socket(fileno=int(sys.argv[1]))))

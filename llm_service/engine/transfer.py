@@ -1,0 +1,27 @@
+"""Copies between host and device that never make the host wait for the step in flight."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+
+def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+    return move(torch.from_numpy(np.asarray(values, dtype)), device)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Download:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._done = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+
+    def wait(self) -> list[list]:
+        if self._done is not None:
+            self._done.synchronize()
+        return [tensor.tolist() for tensor in self._tensors]

@@ -1,0 +1,69 @@
+"""Grouped-query attention over paged K and V."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from llm_service.models.state import Batch, PagedState, Window
+from llm_service.parallel.shard import Shard
+from modeling.kernels.paged import paged_attention, rotate_and_store
+from modeling.linear import Linear
+from modeling.matrix import Matrix, join_rows
+from modeling.weights import Weights
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Of the whole layer, before it is cut between ranks."""
+
+    num_queries: int
+    num_kv: int
+    key_width: int
+    value_width: int
+
+    @property
+    def parts(self) -> dict[str, tuple[int, int]]:
+        """Each projection's number of heads and their width."""
+        return {
+            "q_proj": (self.num_queries, self.key_width),
+            "k_proj": (self.num_kv, self.key_width),
+            "v_proj": (self.num_kv, self.value_width),
+        }
+
+
+def read_qkv(weights: Weights, shard: Shard, heads: Heads, hidden: int) -> Matrix:
+    """This rank's queries, keys and values, from three separate matrices."""
+    return join_rows([shard.outputs(weights / name, *part, hidden, packed=True) for name, part in heads.parts.items()])
+
+
+class Attention:
+    """Returns this rank's term of the output."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        heads: Heads,
+        qkv: Matrix,
+        out: Matrix,
+        frequencies: Tensor,
+        *,
+        window: Window = None,
+        sinks: Tensor | None = None,
+        value_factor: float = 1.0,
+    ) -> None:
+        self.qkv, self.out = Linear(qkv), Linear(out)
+        self.shapes = [(shard.tp.share(count), width) for count, width in heads.parts.values()]
+        self.widths = [count * width for count, width in self.shapes]
+        self.frequencies, self.sinks, self.value_factor = frequencies, sinks, value_factor
+        self.scale = heads.key_width**-0.5
+        self.state = PagedState(window, shard.tp.share(heads.num_kv), (heads.key_width, heads.value_width))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        window, (keys, values) = self.state.window, self.state.tensors
+        parts = self.qkv(x).split(self.widths, -1)
+        q, k, v = (part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True))
+        rotate_and_store(
+            q, k, v, batch.turns(self.frequencies), keys, values, batch.slots[window], 1.0, self.value_factor
+        )
+        mixed = paged_attention(q, keys, values, batch.tables[window], batch.sequences, self.scale, window, self.sinks)
+        return self.out(mixed.flatten(1))

@@ -1,0 +1,123 @@
+"""The frame that every decoder fills in: an embedding, a stack of blocks, a norm and a head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from llm_service.models.state import Batch, PagedState
+from llm_service.parallel.group import Group
+from llm_service.parallel.shard import Shard, Sizes
+from modeling.checkpoint import Config
+from modeling.norms import RmsNorm
+from modeling.weights import Weights
+from protocol.errors import SetupError
+
+
+class Mixer(Protocol):
+    """The part of a block that looks across tokens."""
+
+    @property
+    def state(self) -> PagedState: ...
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+
+class Block:
+    """Pre-norm. The residual stream is `residual + x`: each sum is fused into the norm that follows it."""
+
+    def __init__(
+        self, weights: Weights, decoder: "Decoder", attention: Mixer, feed_forward: Callable[[Tensor], Tensor]
+    ) -> None:
+        self.tp, self.attention, self.feed_forward = decoder.shard.tp, attention, feed_forward
+        self.first_norm = decoder.norm_at(weights / "input_layernorm")
+        self.second_norm = decoder.norm_at(weights / "post_attention_layernorm")
+
+    def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
+        x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
+        x = self.tp.sum(self.attention(x, batch))
+        return self.tp.sum(self.feed_forward(self.second_norm.add(x, residual)))
+
+
+class Vocabulary:
+    """A [vocabulary, hidden] table whose rows are cut between ranks."""
+
+    def __init__(self, weights: Weights, tp: Group, sizes: Sizes) -> None:
+        self.tp, self.size = tp, sizes.vocab
+        count = -(-sizes.vocab // tp.size)
+        self.first = tp.rank * count
+        rows = weights.read("weight", [sizes.vocab, sizes.hidden], slice(self.first, self.first + count))
+        self.rows = rows if len(rows) == count else F.pad(rows, (0, 0, 0, count - len(rows)))
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self.tp.size == 1:
+            return F.embedding(token_ids, self.rows)
+        own = token_ids - self.first
+        nearest = own.clamp(0, len(self.rows) - 1)
+        return self.tp.sum(F.embedding(nearest, self.rows) * (own == nearest)[:, None])
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.tp.gather(F.linear(x, self.rows), 1)[:, : self.size]
+
+
+class Decoder(ABC):
+    owns: ClassVar[str] = ""  # matches the names of its tensors, as opposed to the towers'
+    eps_key: ClassVar[str] = "rms_norm_eps"
+
+    def __init__(self, weights: Weights, config: Config, shard: Shard) -> None:
+        self.shard, self.device = shard, weights.device
+        self.sizes = self.read_sizes(config)
+        self.config: Config = config.get("text_config", config)
+        require(self.config, hidden_act="silu", attention_bias=False, mlp_bias=False)
+        body, layers, head = self.locate(weights)
+        self.embedding = self.head = Vocabulary(body / "embed_tokens", shard.tp, self.sizes)
+        self.blocks = [self.read_block(layers / index, index) for index in range(self.sizes.num_layers)]
+        self.norm = self.norm_at(body / "norm")
+        if head.has("weight", published=False) or not config.get("tie_word_embeddings"):
+            self.head = Vocabulary(head, shard.tp, self.sizes)
+
+    @staticmethod
+    @abstractmethod
+    def read_sizes(config: Config) -> Sizes: ...
+
+    @abstractmethod
+    def read_block(self, weights: Weights, index: int) -> Block: ...
+
+    def locate(self, weights: Weights) -> tuple[Weights, Weights, Weights]:
+        """Where the embedding and last norm, the layers, and the head are."""
+        return weights / "model", weights / "model" / "layers", weights / "lm_head"
+
+    def norm_at(self, weights: Weights) -> RmsNorm:
+        return RmsNorm(weights, self.sizes.hidden, self.config[self.eps_key])
+
+    @property
+    def states(self) -> list[PagedState]:
+        return [block.attention.state for block in self.blocks]
+
+    def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        """The normalised output of the last block. `embeddings` becomes the residual stream."""
+        x = None
+        for block in self.blocks:
+            x = block(x, embeddings, batch)
+        assert x is not None
+        return self.norm.add(x, embeddings)
+
+
+def require(config: Config, **supported: object) -> None:
+    """Refuses a variant that would otherwise load and answer wrongly. An absent or null key has the supported value."""
+    for key, value in supported.items():
+        if config.get(key) not in (None, value):
+            raise SetupError(f"The config sets {key} to {config[key]!r}, but only {value!r} is supported.")
+
+
+def rope_settings(config: Config, *supported: str) -> Config:
+    """The rotary keys, from either the older or the newer place in a config."""
+    rope = {"rope_theta": config.get("rope_theta")} | (
+        config.get("rope_parameters") or config.get("rope_scaling") or {}
+    )
+    rope["type"] = rope.get("rope_type") or rope.get("type") or "default"
+    if rope["type"] not in ("default", *supported):
+        raise SetupError(f"Rotary scaling of type {rope['type']!r} is not supported for this model.")
+    return rope

@@ -1,0 +1,52 @@
+"""SmolVLM2's language model, a Llama."""
+
+from functools import cached_property
+
+from torch import Tensor
+
+from llm_service.models.attention import Attention, Heads, read_qkv
+from llm_service.models.decoder import Block, Decoder, rope_settings
+from llm_service.models.feed_forward import Mlp
+from llm_service.parallel.shard import Sizes
+from modeling.checkpoint import Config
+from modeling.rotary import frequencies
+from modeling.weights import Weights
+
+
+def _heads(text: Config) -> Heads:
+    count = text.get("num_attention_heads", 32)  # configs leave out what equals transformers' default
+    width = text.get("head_dim") or text["hidden_size"] // count
+    return Heads(count, text.get("num_key_value_heads") or count, width, width)
+
+
+class SmolVlmDecoder(Decoder):
+    owns = r"(?!model\.(vision_model|connector)\.)"
+
+    @staticmethod
+    def read_sizes(config: Config) -> Sizes:
+        text = config["text_config"]
+        heads = _heads(text)
+        return Sizes(
+            num_layers=text.get("num_hidden_layers", 32),
+            hidden=text["hidden_size"],
+            vocab=text["vocab_size"],
+            context=text["max_position_embeddings"],
+            heads=(heads.num_queries,),
+            kv_heads=(heads.num_kv,),
+            widths=(text["intermediate_size"],),
+        )
+
+    def locate(self, weights: Weights) -> tuple[Weights, Weights, Weights]:
+        body = weights / "model" / "text_model"
+        return body, body / "layers", weights / "lm_head"
+
+    @cached_property
+    def frequencies(self) -> Tensor:
+        return frequencies(_heads(self.config).key_width, rope_settings(self.config)["rope_theta"] or 1e4, self.device)
+
+    def read_block(self, weights: Weights, index: int) -> Block:
+        shard, hidden, heads = self.shard, self.sizes.hidden, _heads(self.config)
+        qkv = read_qkv(weights / "self_attn", shard, heads, hidden)
+        out = shard.inputs(weights / "self_attn" / "o_proj", hidden, heads.num_queries * heads.value_width, packed=True)
+        mlp = Mlp(weights / "mlp", shard, hidden, self.config["intermediate_size"])
+        return Block(weights, self, Attention(shard, heads, qkv, out, self.frequencies), mlp)

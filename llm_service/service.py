@@ -1,0 +1,160 @@
+"""The front's side of a generation: admits it, gets the units that the engine asks for, and hands back its tokens."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry
+
+from llm_service.encoders.pool import EncoderPool
+from llm_service.engine.options import EngineOptions
+from llm_service.metrics import Metrics
+from llm_service.tally import Tally as Tally
+from modeling.checkpoint import Checkpoint
+from processors.base import Processor
+from processors.layout import Prompt, Work
+from processors.options import MediaLimits
+from protocol.errors import Overloaded, RequestError, Unavailable
+from protocol.generation import Abort, Need, Output, Provide, Ready, Report, Sampling, Submit, ToEngine
+from protocol.units import MediaError
+
+log = logging.getLogger(__name__)
+
+_SILENT_SECONDS = 30  # an engine reports after every step, and every second when idle
+
+
+@dataclass
+class _Generation:
+    prompt: Prompt  # kept whole: after a preemption, the engine may need a unit that it first skipped
+    tally: Tally
+    events: asyncio.Queue[Output | Exception] = field(default_factory=asyncio.Queue)
+    fetches: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+class LanguageService:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        processor: Processor,
+        limits: MediaLimits,
+        options: EngineOptions,
+        ready: Ready,
+        send: Callable[[ToEngine], None],
+        pool: EncoderPool,
+        registry: CollectorRegistry,
+    ) -> None:
+        self.checkpoint, self.processor, self.limits, self.registry = checkpoint, processor, limits, registry
+        self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
+        self._options, self._send, self._pool = options, send, pool
+        self._generations: dict[str, _Generation] = {}
+        self._media_bytes = 0
+        self._metrics = Metrics(registry, lambda: (len(self._generations), self._media_bytes))
+        self._heard_at = time.monotonic()
+        self._failure: str | None = None
+
+    @property
+    def num_encoders(self) -> int:
+        return self._pool.num_encoders
+
+    def why_not_ready(self) -> str | None:
+        if self._failure:
+            return self._failure
+        if time.monotonic() - self._heard_at > _SILENT_SECONDS:
+            return f"The language model has not finished a step for {_SILENT_SECONDS} seconds."
+        if self.processor.markers and not self._pool.can_encode:
+            return "No encoder is connected, and local encoding is off."
+        return None
+
+    async def generate(
+        self, request_id: str, prompt: Prompt, sampling: Sampling, tally: Tally, cache_salt: str = ""
+    ) -> AsyncGenerator[Output, None]:
+        """Ends with an output that has a `finish_reason`, or raises. Closing it early aborts the request."""
+        media_bytes = sum({work.unit.source: len(work.source) for work in prompt.work.values()}.values())
+        self._check_room(prompt, sampling, media_bytes)
+        generation = self._generations[request_id] = _Generation(prompt, tally)
+        self._media_bytes += media_bytes
+        for key in prompt.work:
+            tally.count(key, "skipped")
+        outcome, first_at, num_generated = "aborted", None, 0
+        try:
+            self._send(Submit(request_id, prompt.token_ids, prompt.spans, sampling, cache_salt))
+            while outcome == "aborted":
+                output = await generation.events.get()
+                if isinstance(output, Exception):
+                    outcome = "error"
+                    raise output
+                if progress := output.progress:
+                    first_at = time.perf_counter()
+                    for stage in ("queue", "encode_wait", "prefill"):
+                        tally.timings_ms[stage] += getattr(progress, f"{stage}_ms")
+                    self._metrics.tokens.labels("prompt").inc(len(prompt.token_ids))
+                    self._metrics.tokens.labels("cached").inc(progress.num_cached_tokens)
+                num_generated += len(output.token_ids)
+                outcome = output.finish_reason or outcome
+                yield output
+        finally:
+            del self._generations[request_id]
+            self._media_bytes -= media_bytes
+            for fetch in generation.fetches:
+                fetch.cancel()
+            if outcome in ("aborted", "error"):
+                self._send(Abort(request_id))
+            if first_at is not None:
+                tally.timings_ms["decode"] += (time.perf_counter() - first_at) * 1000
+                self._metrics.observe(tally)
+            self._metrics.tokens.labels("generated").inc(num_generated)
+            self._metrics.requests.labels(outcome).inc()
+            log.debug("%s: %s after %d tokens", request_id, outcome, num_generated)
+
+    async def transcribe(self, request_id: str, work: Work, tally: Tally) -> str:
+        return str(await self._encode(request_id, work, tally), "utf-8", "replace")
+
+    def on_report(self, report: Report) -> None:
+        self._heard_at, self._metrics.load = time.monotonic(), report.load
+        for need in report.needs:
+            if generation := self._generations.get(need.request_id):
+                # Stands if another request's copy serves it first.
+                generation.tally.count(need.key, "cached")
+                if not need.present:
+                    fetch = asyncio.create_task(self._provide(need, generation))
+                    generation.fetches.add(fetch)
+                    fetch.add_done_callback(generation.fetches.discard)
+        for output in report.outputs:
+            if generation := self._generations.get(output.request_id):
+                generation.events.put_nowait(RequestError(output.error) if output.error else output)
+
+    def fail(self, reason: str) -> None:
+        """Ends every request, now and from now on."""
+        self._failure = reason
+        for generation in self._generations.values():
+            generation.events.put_nowait(Unavailable(reason))
+
+    def _check_room(self, prompt: Prompt, sampling: Sampling, media_bytes: int) -> None:
+        if self._failure:
+            raise Unavailable(self._failure)
+        if not 0 < len(prompt.token_ids) <= self.max_model_len - sampling.max_tokens:
+            raise RequestError(
+                f"The prompt has {len(prompt.token_ids)} tokens and {sampling.max_tokens} more are asked for, "
+                f"but a request must have between 1 and {self.max_model_len}."
+            )
+        if len(self._generations) >= self._options.max_queued_requests:
+            raise Overloaded(f"{len(self._generations)} requests are in progress, which is this server's limit.")
+        if self._media_bytes and self._media_bytes + media_bytes > self._options.max_queued_bytes:
+            raise Overloaded("The requests in progress hold as much media as this server allows.")
+
+    async def _provide(self, need: Need, generation: _Generation) -> None:
+        try:
+            data = await self._encode(need.request_id, generation.prompt.work[need.key], generation.tally)
+            self._send(Provide(need.key, data))
+        except Exception as error:  # whatever it is, the request must end with it rather than wait for ever
+            generation.events.put_nowait(error)
+
+    async def _encode(self, request_id: str, work: Work, tally: Tally) -> memoryview:
+        try:
+            data, origin = await self._pool.encode(work, request_id)
+        except MediaError as error:
+            raise RequestError(f"{work.part}: {error}", work.part) from None
+        tally.count(work.unit.key, origin)
+        return data

@@ -1,0 +1,84 @@
+"""An engine in the test's own process, fed with given embeddings."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+
+import torch
+
+from llm_service.engine.build import build_engine
+from llm_service.engine.options import EngineOptions
+from llm_service.parallel.ranks import Ranks
+from modeling.checkpoint import Checkpoint
+from modeling.options import ModelOptions
+from protocol.generation import Provide, Span, Submit
+from tests import goldens
+from tests.paths import MIMO
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    progress: object = None
+    finish_reason: str = None
+    error: str = None
+
+
+def start(model, device, dtype="float32", overrides=None, **options):
+    checkpoint = Checkpoint(ModelOptions(str(model), dtype=dtype, hf_overrides=json.dumps(overrides or {})))
+    defaults = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 64 << 20}
+    return build_engine(checkpoint, EngineOptions(**defaults | options), Ranks(device)).engine
+
+
+def run(engine, submits, embeddings=None):
+    answers = {submit.request_id: Answer() for submit in submits}
+    for submit in submits:
+        engine.receive(submit)
+    while True:
+        needs = engine.take_needs()
+        for need in needs:
+            engine.receive(Provide(need.key, embeddings[need.key]))
+        outputs = engine.step()
+        if outputs is None and not engine.scheduler.requests:
+            return list(answers.values())
+        for output in outputs or []:
+            answer = answers[output.request_id]
+            answer.token_ids += output.token_ids
+            answer.logprobs += output.logprobs or []
+            answer.progress = answer.progress or output.progress
+            answer.finish_reason, answer.error = output.finish_reason, output.error
+
+
+def as_logprobs(logprob, vocab):
+    """A `Logprob` whose alternatives are the whole vocabulary, as a tensor."""
+    return torch.tensor([value for _, value in sorted(logprob.top)]).view(vocab)
+
+
+def golden_submit(family, case, sampling, embeddings, dtype=torch.float32, extra_tokens=()):
+    """The case with the golden's own embeddings as one unit, which is added to `embeddings`."""
+    config = Checkpoint(ModelOptions(str(goldens.CHECKPOINTS[family]))).config
+    if family == "mimo":
+        kinds = {config["processor_config"][f"{kind}_token_id"]: kind for kind in ("image", "video", "audio")}
+        rows = _mimo_rows(case, [kinds[token] for token in case.prompt_token_ids if token in kinds])
+    else:
+        kinds = {config["media_placeholder_token_id"]}
+        rows = goldens.tensors(family).get(f"{case.name}.embeddings")
+    places = [place for place, token in enumerate(case.prompt_token_ids) if token in kinds]
+    key = hashlib.sha256(case.name.encode()).digest()
+    if places:
+        embeddings[key] = memoryview(rows.to(dtype).contiguous().view(torch.uint8).flatten().numpy())
+    spans = [Span(key, place, row, 1, len(places)) for row, place in enumerate(places)]
+    return Submit(case.name, [*case.prompt_token_ids, *extra_tokens], spans, sampling)
+
+
+def _mimo_rows(case, kinds):
+    media, tensors = json.loads((MIMO / "cases.json").read_text())["media"], goldens.tensors("mimo")
+    visual, audio = [], []
+    for part in case.media:
+        entry = media[part.get("url") or part["data"]]
+        if name := entry["tensors"].get("visual_embeds"):
+            visual += tensors[name]
+        if name := entry["tensors"].get("audio_embeds"):
+            audio += tensors[name][: sum(entry.get("audio_tokens_per_pair", [entry["audio_tokens"]]))]
+    return torch.stack([(audio if kind == "audio" else visual).pop(0) for kind in kinds]) if kinds else None

@@ -1,0 +1,85 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from llm_service.models.load import check_layout, load_decoder
+from llm_service.parallel.group import Group
+from llm_service.parallel.ranks import Ranks
+from modeling.checkpoint import Checkpoint
+from modeling.options import ModelOptions
+from modeling.quantised import Scheme
+from modeling.weights import open_weights
+from protocol.errors import SetupError
+from tests import goldens
+from tests.paths import KIMI, MIMO_CHECKPOINT
+
+CPU = torch.device("cpu")
+NAME = "model.layers.2.self_attn.o_proj.weight"
+
+
+def load(folder, tp=None, **options):
+    return load_decoder(Checkpoint(ModelOptions(str(folder), **options)), Ranks(CPU, tp or Group()), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(NAME), f"{NAME} is missing"),
+        (lambda tensors: tensors.update({"model.layers.4.mlp.up": torch.ones(1)}), "explain: model.layers.4.mlp.up"),
+        (lambda tensors: tensors.update({"stray": torch.ones(1)}), "explain: stray"),
+        (lambda tensors: tensors.update({NAME: torch.ones(64, 64)}), rf"{NAME} has shape \[64, 64\].*\[64, 128\]"),
+        (lambda tensors: tensors.update({NAME: tensors[NAME].to(torch.float8_e4m3fn)}), f"{NAME} is stored as"),
+    ],
+)
+def test_a_wrong_tensor_is_named(tmp_path, change, message):
+    tensors = {k: v for file in MIMO_CHECKPOINT.glob("*.safetensors") for k, v in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, tmp_path / "model.safetensors")
+    shutil.copy(MIMO_CHECKPOINT / "config.json", tmp_path)
+    with pytest.raises(SetupError, match=message):
+        load(tmp_path)
+
+
+def test_a_shard_cut_short_is_named(tmp_path):
+    shutil.copytree(KIMI, tmp_path, dirs_exist_ok=True)
+    shard = tmp_path / "model-00002-of-000006.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1000])
+    with pytest.raises(SetupError, match=f"{shard.name} .* cut short"):
+        load(tmp_path)
+
+
+def test_the_decoder_opens_no_shard_of_the_tower(tmp_path):
+    shutil.copytree(KIMI, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model-0000[56]*"))
+    assert len(load(tmp_path).blocks) == 3
+
+
+def test_a_rank_holds_its_slice_and_copies_of_scarce_kv_heads():
+    whole, third = load(MIMO_CHECKPOINT), load(MIMO_CHECKPOINT, Group(2, 4))
+    full = whole.blocks[0].attention.qkv.matrix.data  # 8 queries and 2 keys of 24, 2 values of 16
+    expected = torch.cat((full[4 * 24 : 6 * 24], full[9 * 24 : 10 * 24], full[10 * 24 + 16 :]))
+    assert torch.equal(third.blocks[0].attention.qkv.matrix.data, expected)
+    assert third.blocks[1].feed_forward.down.data.shape == (8, 64, 6)
+    assert len(third.embedding.rows) == 288 // 4
+
+
+@pytest.mark.parametrize(("model", "tp", "valid"), [(MIMO_CHECKPOINT, 3, "1, 2, 4, 8"), (KIMI, 8, "1, 2, 4")])
+def test_a_size_that_cannot_work_lists_those_that_can(model, tp, valid):
+    with pytest.raises(SetupError, match=f"These work: {valid}.$"):
+        check_layout(Checkpoint(ModelOptions(str(model))), tp)
+
+
+@pytest.mark.parametrize("change", [{"n_group": 2}, {"hidden_act": "gelu"}, {"rope_scaling": {"rope_type": "llama3"}}])
+def test_a_variant_that_would_answer_wrongly_is_refused(change):
+    with pytest.raises(SetupError, match="supported"):
+        load(MIMO_CHECKPOINT, hf_overrides=json.dumps(change))
+
+
+def test_int4_unpacks_as_compressed_tensors_does():
+    checkpoint = Checkpoint(ModelOptions(str(KIMI)))
+    name = "language_model.model.layers.1.mlp.experts.0.down_proj"
+    with open_weights(checkpoint, CPU, torch.float32, owns=name) as weights:
+        matrix = Scheme.of(checkpoint.config).read(weights / name, (192, 128), slice(8), slice(32, 96), published=True)
+    assert torch.equal(matrix.data, goldens.tensors("kimi")["int4.layer1_expert0_down_proj_rows_0_8"][:, 32:96])

@@ -1,0 +1,86 @@
+"""Both goldens through the real commands, over HTTP, in every way that a request can be served."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests import goldens, servers
+
+EXACT = "--dtype=float32"
+# Steps of 13 tokens end inside most images. The cache holds the longest prompt, but not a batch as it grows.
+SMALL = ["--max-num-batched-tokens=13", "--block-size=4", "--max-num-seqs=16"]
+LONG = 24  # tokens; the goldens give the first 8
+CACHE_BYTES = {"mimo": 640 * 400 * 5 // 3, "kimi": 960 * 640}  # per rank, for about 400 and 640 tokens at TP 1
+
+
+def metric(server, name):
+    text = httpx.get(f"{server.http_url}/metrics", trust_env=False).text
+    return sum(s.value for family in text_string_to_metric_families(text) for s in family.samples if s.name == name)
+
+
+def ask(server, case, max_tokens=8, **extra):
+    request = case.request(ignore_eos=True, **extra) | {"max_tokens": max_tokens}
+    response = server.client.chat.completions.create(model=server.model, **request)
+    case.check(response)
+    return response
+
+
+def ask_together(server, cases, max_tokens=8, **extra):
+    with ThreadPoolExecutor(len(cases)) as threads:
+        return list(threads.map(lambda case: ask(server, case, max_tokens, **extra), cases))
+
+
+def total(responses, origin):
+    return sum(response.epd["units"][origin] for response in responses)
+
+
+@contextmanager
+def pipeline(family, tp):
+    """No embedding is cached, so every unit that is needed is encoded."""
+    model, flags = goldens.CHECKPOINTS[family], [EXACT, "--embedding-cache-mb=0"]
+    cache_bytes = CACHE_BYTES[family] // (min(tp, 2) if family == "mimo" else 1)
+    with (
+        servers.encoder(model, *flags, wait=False) as encoder,
+        servers.llm(
+            model, *flags, *SMALL, f"--tp={tp}", f"--kv-cache-memory-bytes={cache_bytes}", encoders=[encoder]
+        ) as server,
+    ):
+        yield encoder, server
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("tp", [1, 2, 4])
+@pytest.mark.parametrize("family", goldens.CHECKPOINTS)
+def test_every_way_of_serving(family, tp):
+    cases = goldens.cases(family)
+    with pipeline(family, tp) as (encoder, server):
+        for where, other in (("remote", "local"), ("local", "remote")):
+            undisturbed = []
+            for case in cases:
+                alone = ask(server, case, LONG if where == "remote" else 8, cache_salt=f"{where} {case.name}")
+                undisturbed.append(alone.choices[0].token_ids)
+                assert alone.usage.prompt_tokens_details.cached_tokens == 0
+                assert total([alone], other) == total([alone], "skipped") == 0
+                assert bool(total([alone], where)) == bool(case.media)
+
+                hit = ask(server, case, cache_salt=f"{where} {case.name}")
+                assert hit.usage.prompt_tokens_details.cached_tokens == (len(case.prompt_token_ids) - 1) // 4 * 4
+                assert total([hit], "skipped") == sum(alone.epd["units"].values())
+
+            preemptions = metric(server, "epd_preemptions_total")
+            batch = ask_together(server, cases, LONG, cache_salt=where)
+            assert metric(server, "epd_preemptions_total") > preemptions
+            for response, token_ids in zip(batch, undisturbed, strict=True):
+                assert response.choices[0].token_ids[: len(token_ids)] == token_ids
+            assert total(batch, where) > 0 and total(batch, other) == 0
+
+            if where == "remote":
+                os.kill(encoder.pid, signal.SIGKILL)
+                server.wait_until(lambda: server.is_ready(encoders=0))
+        server.wait_until(lambda: metric(server, "epd_kv_pages_in_use") == 0, seconds=10)
+        assert metric(server, "epd_embedding_bytes_in_use") == metric(server, "epd_media_bytes_in_use") == 0
