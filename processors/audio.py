@@ -84,7 +84,9 @@ def _resample(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Wave]:
         for frame in alike:
             for floats in to_float.resample(frame):
                 channels = floats.to_ndarray().reshape(floats.samples, -1)
-                mono = channels @ np.full(channels.shape[1], 1 / channels.shape[1], np.float32)
+                mono: Wave = np.asarray(channels, np.float32) @ np.full(
+                    channels.shape[1], 1 / channels.shape[1], np.float32
+                )
                 if not np.isfinite(mono).all():
                     raise MediaError("The sound has samples that are not numbers.")
                 yield resampler.resample_chunk(mono) if resampler else mono

@@ -48,7 +48,7 @@ class Processor:
         self.fingerprint: Fingerprint = take_fingerprint(checkpoint, dtype, settings, self.transcribes)
         self._plans = Memo[Layout](256, 1 << 30, lambda layout: sum(map(len, layout.sources.values())))
         self._canvases = Memo[Image.Image](8, 128 << 20, lambda image: 4 * image.width * image.height)
-        self._readers = Memo[ClipReader](8, 2 << 30, lambda reader: reader.num_bytes)
+        self._readers = Memo[ClipReader](4, 2 << 30, lambda reader: reader.num_bytes)
 
     def plan(self, modality: Modality, data: bytes, options: MediaOptions) -> Layout:
         """Cheap, and costs only a hash for media that was planned recently."""

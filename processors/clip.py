@@ -19,7 +19,7 @@ CODECS = frozenset(
     {"h264", "hevc", "vp8", "vp9", "av1", "libdav1d", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg", "prores", "gif"}
     | {"h263", "flv", "theora", "wmv1", "wmv2", "wmv3", "vc1", "msmpeg4", "msmpeg4v2", "dnxhd", "ffv1", "png"}
 )
-PASSED_BYTES = 64 << 20  # of frames that a reader holds for units that come out of order
+PASSED_BYTES = 128 << 20  # of frames that a reader holds for units that come out of order
 
 
 class Track(msgspec.Struct, frozen=True, array_like=True):
@@ -59,11 +59,10 @@ class ClipReader:
         self._limits = limits
         self._lock = threading.Lock()
         self._frames: Iterator[tuple[int, av.VideoFrame]] = iter(())
-        self._position: int | None = None  # the last timestamp that `_frames` gave
+        self._current: tuple[int, av.VideoFrame] | None = None  # the last that `_frames` gave
         self._passed: dict[int, av.VideoFrame] = {}
         self._last = max((time for run in self._clip.runs for time in run.wanted), default=0)
         frame_bytes = 3 * track.coded_size[0] * track.coded_size[1]
-        self._max_passed = max(2, PASSED_BYTES // frame_bytes)
         self.num_bytes = len(source) + PASSED_BYTES + 8 * frame_bytes  # with the decoder's reference frames
 
     def read(self, times: tuple[int, ...], alpha: Alpha) -> Iterator[Image.Image]:
@@ -77,23 +76,24 @@ class ClipReader:
     def _take(self, time: int) -> av.VideoFrame:
         if time in self._passed:
             return self._passed.pop(time)
-        position, self._position = self._position, None  # after an error, the next read starts afresh
-        if position is None or time <= position:
+        if self._current and self._current[0] == time:
+            return self._current[1]
+        current, self._current = self._current, None  # after an error, the next read starts afresh
+        if current is None or time < current[0]:
             self._frames = _decode_clip(self._clip, time, self._limits)
         for position, frame in self._frames:
             if position == time:
-                self._position = position
+                self._current = (time, frame)
                 if time == self._last:
                     self._frames = iter(())  # frees the decoder
                 return frame
             self._passed[position] = frame
-            if len(self._passed) > self._max_passed:
+            if (len(self._passed) - 1) * sum(plane.buffer_size for plane in frame.planes) > PASSED_BYTES:
                 del self._passed[next(iter(self._passed))]
         raise MediaError("The video lacks a frame that was planned.")
 
     def _to_image(self, frame: av.VideoFrame, alpha: Alpha, reformatter: VideoReformatter) -> Image.Image:
         track = self._clip.track
-        frame.colorspace, frame.color_range = track.colorspace, track.color_range
         transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         # Giving the size also covers recordings that change resolution midway.
         frame = reformatter.reformat(frame, *track.size, format="rgba" if transparent else "rgb24")
@@ -114,6 +114,7 @@ def _decode_clip(clip: Clip, start: int, limits: MediaLimits) -> Iterator[tuple[
         for frame in _decode_run(clip.track, run, limits):
             if frame.is_corrupt:
                 raise MediaError("The video is damaged.")
+            frame.colorspace, frame.color_range = clip.track.colorspace, clip.track.color_range
             # Some packets show nothing new (hidden references, second fields), and leave the last frame on screen.
             while pending and frame.pts is not None and pending[0] <= frame.pts:
                 time = pending.popleft()

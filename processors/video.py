@@ -10,7 +10,6 @@ import av
 import msgspec
 import numpy as np
 from av.container import InputContainer
-from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
 
 from processors.clip import Clip, Run, Track, check_codec
@@ -130,8 +129,7 @@ def _main_stream(container: InputContainer) -> av.VideoStream:
 
 def _describe(stream: av.VideoStream, frame: av.VideoFrame, limits: MediaLimits) -> Track:
     orientation = 1
-    # Reading `frame.side_data` would tie the frame into a reference cycle.
-    if (side_data := SideDataContainer(frame).get("DISPLAYMATRIX")) is not None:
+    if (side_data := frame.side_data.get("DISPLAYMATRIX")) is not None:
         corner = np.frombuffer(bytes(side_data), np.int32)[[0, 1, 3, 4]].astype(float)
         a, b, c, d = (int(sign) for sign in np.sign(corner) * (abs(corner) > abs(corner).max() / 2))
         orientation = ORIENTATIONS.get((a, b, c, d), 1)

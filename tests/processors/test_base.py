@@ -1,0 +1,90 @@
+import shutil
+
+import msgspec
+import numpy as np
+import pytest
+
+from modeling.checkpoint import Checkpoint
+from modeling.options import ModelOptions
+from processors.audio import decode_recording, split_at_pauses
+from processors.base import Processor
+from processors.memo import Memo
+from processors.options import MediaLimits
+from protocol.units import MediaError
+from tests.paths import KIMI, MEDIA
+from tests.processors.media import MODELS, load_all, make_processor, plan, units_of
+
+
+def test_the_fingerprint_follows_the_model_and_not_its_path(tmp_path):
+    for name in ("config.json", "preprocessor_config.json"):
+        shutil.copy(KIMI / name, tmp_path)
+    assert make_processor(tmp_path).fingerprint == make_processor("kimi").fingerprint
+    settings = tmp_path / "preprocessor_config.json"
+    settings.write_text(settings.read_text().replace("0.5", "0.4"))
+    commits = [shutil.copytree(KIMI, tmp_path / "snapshots" / commit) for commit in ("a" * 40, "b" * 40)]
+    changes = [{}, {"dtype": "bfloat16"}, {"load_format": "dummy"}, {"hf_overrides": '{"pad_token_id": 1}'}]
+    changes += [{"speech_to_text": name} for name in ("none", "openai/whisper-tiny")]
+    processors = [*map(make_processor, (tmp_path, *commits)), *(make_processor("kimi", **kw) for kw in changes)]
+    assert len({processor.fingerprint for processor in processors}) == len(processors)
+    assert len({units_of(plan(each, "image", MEDIA / "card.png"))[0].key for each in processors}) == len(processors)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_frame_options_change_the_frames(family):
+    processor = make_processor(family)
+
+    def num_frames(**options):
+        layout = plan(processor, "video", MEDIA / "clip.mp4", **options)
+        return sum(len(pixels.frames) for pixels in load_all(processor, layout))
+
+    assert (num_frames(fps=3), num_frames(fps=3, max_frames=2)) == (12, 2)
+    for options in ({"fps": 0}, {"fps": float("nan")}, {"max_frames": 10**6}, {"max_pixels": -1}):
+        with pytest.raises(MediaError, match=next(iter(options))):
+            num_frames(**options)
+    processor = make_processor(family, MediaLimits(max_video_frames=2))
+    assert num_frames() == 2
+
+
+def test_a_recent_plan_is_reused_only_for_the_same_options():
+    processor = make_processor("kimi")
+    first = plan(processor, "image", MEDIA / "alpha.png")
+    assert plan(processor, "image", MEDIA / "alpha.png") is first
+    assert units_of(plan(processor, "image", MEDIA / "alpha.png", alpha="discard"))[0].key != units_of(first)[0].key
+
+
+@pytest.mark.parametrize("change", [{"num_rows": 1}, {"tower": "audio"}, {"key": bytes(32)}, {"recipe": b"\x01"}])
+def test_a_unit_that_was_not_planned_so_is_refused(change):
+    processor, data = make_processor("mimo"), (MEDIA / "card.png").read_bytes()
+    (unit,) = units_of(plan(processor, "image", data))
+    with pytest.raises(MediaError, match="recipe"):
+        processor.load(msgspec.structs.replace(unit, **change), data)
+
+
+def test_loading_applies_its_own_limits():
+    layout = plan(make_processor("mimo"), "image", MEDIA / "card.png")
+    with pytest.raises(MediaError, match="--max-image-pixels"):
+        load_all(make_processor("mimo", MediaLimits(max_image_pixels=50_000)), layout)
+
+
+def test_a_text_model_gets_all_of_a_long_recording_as_speech():
+    processor = Processor(Checkpoint(ModelOptions(model=str(KIMI))), "float32", MediaLimits())
+    data = (MEDIA / "answer_after_30s.ogg").read_bytes()
+    windows = [processor.load(*window).values for window in processor.plan_speech(data)]
+    assert len(windows) == 2 and max(map(len, windows)) <= 30 * 16_000
+    np.testing.assert_array_equal(np.concatenate(windows), decode_recording(data, 16_000, MediaLimits()))
+    with pytest.raises(MediaError, match="--speech-to-text"):
+        make_processor("kimi", speech_to_text="none").plan_speech(data)
+
+
+def test_speech_is_cut_in_a_pause():
+    wave = np.ones(40_000, np.float32)
+    wave[27_000:27_200] = 0
+    assert 27_000 < len(next(split_at_pauses(wave, 1000, 30))) < 27_200
+
+
+def test_a_memo_drops_what_was_used_longest_ago():
+    memo, computed = Memo(max_items=3, max_bytes=4, weigh=len), []
+    for key in ("aa", "b", "aa", "cc", "aa", "b", "large", "large", "aa"):
+        assert memo.get(key, lambda key=key: computed.append(key) or key) == key
+        assert memo.num_bytes <= 4
+    assert computed == ["aa", "b", "cc", "b", "large", "large"]
