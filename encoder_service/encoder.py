@@ -87,7 +87,7 @@ class Encoder:
 
     def _decode(self, unit: Unit, source: bytes) -> Media:
         if unit.tower == "speech" and self.processor.transcribes:
-            # On a decode thread, so that images keep flowing during the download.
+            # On a decode thread, so that the tower thread keeps working during the download.
             try:
                 self._load_whisper()
             except Exception:

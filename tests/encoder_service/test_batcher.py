@@ -133,7 +133,8 @@ def test_cancelled_units_never_reach_the_tower(rig):
     assert rig.batches[1:] == [["0"]]
 
 
-def test_a_bad_unit_fails_alone_and_a_large_batch_is_split(rig):
+def test_a_bad_unit_fails_alone_and_a_large_batch_is_split(rig, caplog):
+    caplog.set_level("CRITICAL", "encoder_service")  # a captured traceback would keep the media alive
     broken, crash = (rig.submit(name, "a", name.encode()) for name in ("broken", "crash"))
     poison, *good = (rig.submit(name, "a") for name in ("poison", "big1", "big2", "big3"))
     rig.hold(4)
