@@ -1,9 +1,12 @@
 """A message as ZMQ frames: the preamble, a msgpack header, and at most one raw payload that is never copied."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import zmq
+import zmq.asyncio
 
 from protocol.messages import AnyMessage, Message
 
@@ -24,6 +27,11 @@ class ProtocolError(Exception):
 def pack(message: Message, payload: Payload | None = None) -> list[Payload]:
     frames: list[Payload] = [MAGIC + VERSION.to_bytes(2, "big"), msgspec.msgpack.encode(message)]
     return frames if payload is None else [*frames, payload]
+
+
+def send_now(socket: zmq.asyncio.Socket, frames: list[Payload]) -> bool:
+    """Whether ZMQ took the frames. It never waits, and holds their memory until they have left."""
+    return asyncio.ensure_future(socket.send_multipart(frames, zmq.DONTWAIT, copy=False)).exception() is None
 
 
 def unpack(frames: Sequence[Any]) -> tuple[Message, memoryview | None]:

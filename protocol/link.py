@@ -10,7 +10,7 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from protocol.addresses import Address
-from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, unpack
+from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, send_now, unpack
 from protocol.keys import SharedKey
 from protocol.messages import Challenge, Credit, Hello, Message, Proof, Refusal, Status, Welcome
 from protocol.units import Fingerprint
@@ -68,9 +68,9 @@ class Link:
         self.status = await self._expect(Status)
 
     def send(self, message: Message, payload: Payload | None = None) -> None:
-        """Never blocks. ZMQ holds the payload until it has left. Fails only on an end that `receive` reports."""
+        """Never blocks. It fails only when the connection has ended, which `receive` reports."""
         if not self._socket.closed:
-            self._socket.send_multipart(pack(message, payload), zmq.DONTWAIT, copy=False).exception()
+            send_now(self._socket, pack(message, payload))
 
     async def receive(self) -> tuple[Message, memoryview | None]:
         """Raises `Lost` or `ProtocolError`, after which the link can only be closed."""

@@ -12,7 +12,7 @@ import zmq
 import zmq.asyncio
 
 from protocol.errors import SetupError
-from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, unpack
+from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, send_now, unpack
 from protocol.keys import SharedKey
 from protocol.messages import Challenge, Credit, Hello, Message, Proof, Refusal, Welcome
 from protocol.units import Fingerprint
@@ -122,8 +122,8 @@ class Listener(Generic[S]):
         logger.debug("Accepted a caller (%d connected)", len(self.sessions))
 
     def _send(self, caller: bytes, message: Message, payload: Payload | None = None) -> None:
-        sent = self._socket.send_multipart([caller, *pack(message, payload)], zmq.DONTWAIT, copy=False)
-        if sent.exception():  # gone, or not reading; dropped later so that no session is closed in mid-call
+        if not send_now(self._socket, [caller, *pack(message, payload)]):
+            # Gone, or not reading. Dropped later, so that no session is closed in mid-call.
             asyncio.get_running_loop().call_soon(self._drop, caller)
 
     def _drop(self, caller: bytes) -> None:

@@ -16,7 +16,7 @@ RequestId = Annotated[str, msgspec.Meta(max_length=256)]
 State = Literal["ready", "draining", "stalled"]
 
 
-class Message(msgspec.Struct, frozen=True, tag=True):
+class Message(msgspec.Struct, tag=True):
     pass
 
 

@@ -123,10 +123,10 @@ def stand_ins(*addresses, count=1, stderr=None, **link):
 
 
 @asynccontextmanager
-async def open_pool(*addresses, local=None, fingerprint=FINGERPRINT, trial=False, **link):
+async def open_pool(*addresses, local=None, fingerprint=FINGERPRINT, trial=False, hidden_size=4, **link):
     trial = DecodeTrial(COMMAND) if trial else None
     options, registry = PoolOptions(addresses), CollectorRegistry()
-    pool = EncoderPool(options, LinkOptions(**link), fingerprint, local, registry, hidden_size=4, trial=trial)
+    pool = EncoderPool(options, LinkOptions(**link), fingerprint, local, registry, hidden_size=hidden_size, trial=trial)
     await pool.start()
     try:
         yield pool

@@ -1,0 +1,59 @@
+import asyncio
+
+import pytest
+
+from encoder_service.encoder import Encoder
+from encoder_service.options import EncoderOptions
+from llm_service.encoders.trial import DecodeTrial
+from modeling.checkpoint import Checkpoint
+from modeling.options import ModelOptions
+from processors.layout import Rows, Work
+from processors.options import MediaLimits, MediaOptions
+from protocol.units import MediaError
+from tests import servers
+from tests.paths import MEDIA, MIMO, MIMO_CHECKPOINT
+from tests.stand_ins import in_loop, open_pool
+
+MODEL = ModelOptions(str(MIMO_CHECKPOINT), dtype="float32", device="cpu")
+KEY = "k" * 32
+
+
+@pytest.fixture(scope="module")
+def local():
+    encoder = Encoder(Checkpoint(MODEL), MediaLimits(), EncoderOptions(), fallback=True)
+    yield encoder
+    encoder.close()
+
+
+def plan(encoder, modality, path):
+    layout = encoder.processor.plan(modality, path.read_bytes(), MediaOptions())
+    units = dict.fromkeys(piece.unit for piece in layout.pieces if isinstance(piece, Rows))
+    return [Work(unit, layout.sources[unit.source], path.name) for unit in units]
+
+
+@in_loop
+async def test_the_encoder_command_returns_the_local_rows_over_an_encrypted_link(local):
+    files = {"image": "photo.png", "video": "clip.mp4", "audio": "short.wav"}
+    works = [work for modality, name in files.items() for work in plan(local, modality, MIMO / "inputs" / name)]
+    with servers.encoder(MIMO_CHECKPOINT, "--dtype=float32", "--device=cpu", f"--shared-key={KEY}", "--encrypt") as one:
+        options = {"fingerprint": local.fingerprint, "hidden_size": None, "shared_key": KEY, "encrypt": True}
+        async with open_pool(one.url, **options) as pool:
+            for work in works:
+                data, where = await pool.encode(work, "request")
+                expected = await asyncio.wrap_future(local.submit(work.unit, work.source, "request"))
+                assert where == "remote"
+                assert data.cast("f").tolist() == pytest.approx(expected.data.cast("f").tolist(), abs=1e-5)
+            with pytest.raises(MediaError):
+                await pool.encode(plan(local, "image", MEDIA / "truncated.jpg")[0], "request")
+
+
+@in_loop
+async def test_the_trial_runs_the_real_decoder_and_passes_files_that_do_not_crash_it(local, caplog):
+    trial = DecodeTrial.for_model(MODEL, "float32", MediaLimits())
+    await trial.start()
+    try:
+        for work in plan(local, "video", MIMO / "inputs/clip.mp4") + plan(local, "image", MEDIA / "truncated.jpg"):
+            await trial.decode(work, "request")
+    finally:
+        await trial.close()
+    assert "untested" not in caplog.text
