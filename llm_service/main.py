@@ -15,6 +15,7 @@ from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
 from llm_service.encoders.options import PoolOptions
 from llm_service.encoders.pool import EncoderPool
+from llm_service.encoders.trial import DecodeTrial
 from llm_service.engine.launch import EngineProcesses
 from llm_service.engine.options import EngineOptions
 from llm_service.models.load import check_layout
@@ -57,7 +58,9 @@ def run(
         ProcessCollector(registry=registry)
 
         async def serve() -> int:
-            encoders = EncoderPool(pool, link, processor.fingerprint, local, registry)
+            trial = DecodeTrial.for_model(model, processor.fingerprint.dtype, limits)
+            width = checkpoint.config.get("text_config", checkpoint.config).get("hidden_size")
+            encoders = EncoderPool(pool, link, processor.fingerprint, local, registry, hidden_size=width, trial=trial)
             ready = await ranks.start(model, engine)
             await encoders.start()
             try:
