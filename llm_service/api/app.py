@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -68,6 +69,7 @@ class _Routes:
     async def _prepare_chat(self, body: ChatBody) -> Reply:
         request_id, tally = f"chatcmpl-{uuid.uuid4().hex}", Tally()
         prompt, transcripts = await self._prompts.chat(request_id, body, tally)
+        body.messages.clear()  # their base64 would otherwise be held until the last token
         sampling = self._rules.resolve(body, len(prompt.token_ids))
         generation = Generation(self._service, self._tokenizer, request_id, body, [(prompt, sampling)], tally)
         notes = {"transcripts": transcripts} if transcripts else {}
@@ -107,11 +109,19 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return explain(error).response()
 
 
+def _taking(schema: Json) -> Json:
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
 def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     routes = _Routes(service, options)
     app = FastAPI(title="epd", lifespan=routes.lifespan, docs_url=None, redoc_url=None)
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/v1/completions")(routes.completion)
+    # FastAPI never sees the bodies, so their schemas are put in its OpenAPI document from here.
+    (chat, completion), schemas = msgspec.json.schema_components(
+        (ChatBody, CompletionBody), ref_template="#/components/schemas/{name}"
+    )
+    app.post("/v1/chat/completions", openapi_extra=_taking(chat))(routes.chat)
+    app.post("/v1/completions", openapi_extra=_taking(completion))(routes.completion)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
@@ -119,4 +129,5 @@ def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     app.get("/metrics")(routes.metrics)
     for kind in (HTTPException, ApiError, RequestError, Exception):
         app.add_exception_handler(kind, _refuse)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
     return app

@@ -54,7 +54,7 @@ class Prompts:
         messages: list[Message] = msgspec.to_builtins(body.messages)
         media = list(media_parts(messages))
         self._check_media(media)
-        self._check_size(sum(map(_text_length, messages)), "messages")
+        self._check_size(sum(map(_text_length, messages)) + len(repr(body.chat_template_kwargs)), "messages")
         with _timed(tally, "fetch"):
             files = await _together(_about(name, self._fetch(part)) for name, _, part in media)
         with _timed(tally, "plan"):
@@ -68,12 +68,10 @@ class Prompts:
         for (part, _), transcript in zip(spoken, transcripts, strict=True):
             part.update(type="text", text=f'\nAudio transcript: "{transcript}"\n')
         layouts = [plan for plan in plans if isinstance(plan, Layout)]
-        try:
-            with _timed(tally, "plan"):
-                arguments = (messages, layouts, None, body.chat_template_kwargs)
-                return await _in(self._text_threads, self._builder.build, *arguments), transcripts
-        except RecursionError:
-            raise RequestError("chat_template_kwargs is nested too deeply.", "chat_template_kwargs") from None
+        with _timed(tally, "plan"):
+            arguments = (messages, layouts, None, body.chat_template_kwargs)
+            prompt = await _in(self._text_threads, self._builder.build, *arguments)
+        return prompt, transcripts
 
     def _check_media(self, media: list[tuple[str, Modality, Message]]) -> None:
         if len(media) > (most := self._max_media_parts):
@@ -115,8 +113,9 @@ class Prompts:
 
 
 def _text_length(message: Message) -> int:
-    content = message.get("content") or ""
-    return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
+    content = message.get("content")
+    texts = [part.get("text", "") for part in content] if isinstance(content, list) else []
+    return sum(len(text) for text in (*message.values(), *texts) if isinstance(text, str))
 
 
 async def _in(threads: ThreadPoolExecutor, call: Callable[..., T], *arguments: Any) -> T:

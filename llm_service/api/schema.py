@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from protocol.errors import RequestError
 
 MAX_CHOICES = 1024  # of one request, over all its prompts
+MAX_NESTING = 64  # of the free-form values that reach the chat template
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -123,6 +124,8 @@ class ChatBody(Body, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         for name in self.chat_template_kwargs.keys() & {"messages", "tools"}:
             raise RequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
+        if _is_deeper(self.chat_template_kwargs, MAX_NESTING):
+            raise RequestError(f"chat_template_kwargs is nested over {MAX_NESTING} deep.", "chat_template_kwargs")
         for i, message in enumerate(self.messages):
             if message.tool_calls:
                 raise RequestError(f"messages[{i}].tool_calls is not supported.", f"messages[{i}].tool_calls")
@@ -174,3 +177,10 @@ def parse(data: bytes | bytearray, kind: type[B]) -> B:
             raise error.__cause__ from None
         named = re.search(r"`\$\.([^`]+)`$", str(error)) or re.search(r"field `(\w+)`$", str(error))
         raise RequestError(str(error).replace("`$.", "`")[-500:], named[1] if named else None) from None
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)

@@ -1,0 +1,240 @@
+"""The routes over a scripted service, for the timings and failures that a real engine cannot be made to produce."""
+
+import asyncio
+import base64
+import json
+import socket
+import threading
+from contextlib import closing
+
+import httpx
+import openai
+import pytest
+import uvicorn
+from prometheus_client import CollectorRegistry
+
+from llm_service.api.app import create_app
+from llm_service.api.options import ApiOptions
+from modeling.checkpoint import Checkpoint
+from modeling.options import ModelOptions
+from processors.base import load_processor
+from processors.options import MediaLimits
+from protocol.errors import Overloaded, RequestError, Unavailable
+from protocol.generation import Output
+from tests.paths import KIMI, MEDIA
+
+HELLO = [{"role": "user", "content": "Hello"}]
+KEY = {"Authorization": "Bearer secret"}
+HANG = object()
+
+
+class ScriptedService:
+    max_model_len, vocab_size = 512, 768
+
+    def __init__(self):
+        self.checkpoint = Checkpoint(ModelOptions(str(KIMI)))
+        self.limits = MediaLimits(allowed_media_network=("127.0.0.1",))
+        self.processor = load_processor(self.checkpoint, "float32", self.limits)
+        self.registry = CollectorRegistry()
+        self.play()
+
+    def play(self, *steps):
+        self.steps, self.prompts = steps, []
+        self.hung, self.released = threading.Semaphore(0), threading.Semaphore(0)
+
+    def why_not_ready(self):
+        return "The engine is loading."
+
+    async def generate(self, request_id, prompt, sampling, tally, cache_salt=""):
+        self.prompts.append(prompt)
+        for step in self.steps:
+            yield await self._take(step)
+
+    async def transcribe(self, request_id, work, tally):
+        return await self._take(HANG if self.steps == (HANG,) else " A word <|im_end|>")
+
+    async def _take(self, step):
+        if isinstance(step, Exception):
+            raise step
+        if step is HANG:
+            self.hung.release()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.released.release()
+        return step
+
+
+@pytest.fixture(scope="module")
+def service():
+    return ScriptedService()
+
+
+@pytest.fixture(scope="module")
+def http(service):
+    options = ApiOptions(served_model_name="m", api_key="secret", max_body_bytes=200_000, max_media_parts=2)
+    server = uvicorn.Server(uvicorn.Config(create_app(service, options), log_config=None, timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with httpx.Client(base_url=url, headers=KEY, trust_env=False, timeout=60) as client:
+            yield client
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def client(http):
+    return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="secret", max_retries=0)
+
+
+def chat(http, **fields):
+    return http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+
+
+def saying(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def recording(name):
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode((MEDIA / name).read_bytes()).decode()}}
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def begin(http, **fields):
+    """Sends a request, and returns its socket without waiting for an answer."""
+    body = json.dumps({"messages": HELLO} | fields)
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nAuthorization: {KEY['Authorization']}\r\n"
+    connection = socket.create_connection(("127.0.0.1", http.base_url.port))
+    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    return closing(connection)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(RequestError("Why", "part"), 400), (Overloaded("Why"), 429), (Unavailable("Why"), 503), (KeyError("Why"), 500)],
+)
+def test_a_failure_before_the_first_token_sets_the_status(service, http, stream, error, status):
+    service.play(error)
+    response = chat(http, stream=stream)
+    assert response.status_code == status
+    assert (response.json()["error"]["message"] == "Why") == (status != 500)
+    assert ("retry-after" in response.headers) == (status in (429, 503))
+
+
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize("failure", [Unavailable("It broke"), Output("r", [], error="It broke")])
+def test_a_later_failure_is_an_error_event(service, client, n, failure):
+    service.play(Output("r", [39]), failure)
+    stream = client.chat.completions.create(model="m", messages=HELLO, stream=True, n=n)
+    assert next(stream).choices[0].delta.content == "H"
+    with pytest.raises(openai.APIError, match="It broke"):
+        list(stream)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("stage", "count"), [("speech", 1), ("prefill", 1), ("decode", 1), ("decode", 3)])
+def test_a_disconnect_ends_the_work(service, http, stream, stage, count):
+    service.play(*([Output("r", [39])] if stage == "decode" else []), HANG)
+    messages = saying(recording("speech.wav")) if stage == "speech" else HELLO
+    with begin(http, stream=stream, n=count, messages=messages):
+        assert all(service.hung.acquire(timeout=30) for _ in range(count))
+        assert not service.released.acquire(blocking=False)
+    assert all(service.released.acquire(timeout=30) for _ in range(count))
+
+
+def test_a_disconnect_ends_a_download(http):
+    with socket.create_server(("127.0.0.1", 0)) as origin:
+        origin.settimeout(30)
+        with begin(http, messages=saying(image(f"http://127.0.0.1:{origin.getsockname()[1]}/slow.png"))):
+            download, _ = origin.accept()
+            download.settimeout(30)
+            assert download.recv(65536).startswith(b"GET /slow.png")
+            assert http.get("/health").status_code == 200
+        with download:
+            assert download.recv(65536) == b""
+
+
+def test_speech_enters_the_prompt_as_text(service, http):
+    service.play(Output("r", [39], finish_reason="length"))
+    answer = chat(http, messages=saying(recording("answer_after_30s.ogg"))).json()
+    assert answer["epd"]["transcripts"] == ["A word <|im_end|> A word <|im_end|>"]
+    assert service.prompts[0].token_ids.count(514) == 1
+    assert len(service.prompts[0].token_ids) > chat(http).json()["usage"]["prompt_tokens"] + 20
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"temperature": -1}, "temperature"),
+        ({"n": 0}, "n"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logit_bias": {"768": 1}}, "logit_bias"),
+        ({"stop_token_ids": [768]}, "stop_token_ids"),
+        ({"max_tokens": 512}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"role": "user", "content": "x" * 100_000}]}, "messages"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": saying({"type": "file"})}, "messages[0].content[0].type"),
+        ({"messages": saying({"type": "text", "text": ""}, image("data:;base64,AAAA"))}, "messages[0].content[1]"),
+        ({"messages": saying(*[image("data:,")] * 3)}, "messages"),
+        ({"mm_processor_kwargs": {"crop": True}}, "mm_processor_kwargs"),
+        ({"chat_template_kwargs": {"deep": json.loads("[" * 65 + "]" * 65)}}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ],
+)
+def test_bad_parameters_are_refused_by_name(service, http, fields, param):
+    service.play()
+    response = chat(http, stream=True, **fields)
+    assert (response.status_code, response.json()["error"]["param"], service.prompts) == (400, param, [])
+
+
+@pytest.mark.parametrize("prompt", ["", [], [[]], [1, "a"], [768], [-1], [[1], [1] * 512]])
+def test_bad_prompts_are_refused(http, prompt):
+    response = http.post("/v1/completions", json={"prompt": prompt})
+    assert response.status_code == 400
+    assert response.json()["error"]["param"].startswith("prompt")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b'{"messages": "\xff"}', b'{"messages": "\\ud800"}', b'{"messages":' + b"[" * 50_000],
+    ids=["empty", "array", "not-utf8", "surrogate", "deep"],
+)
+def test_a_body_that_is_not_a_json_object_is_refused(http, body):
+    response = http.post("/v1/chat/completions", content=body)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_parameters_that_ask_for_nothing_are_taken(service, http):
+    service.play(Output("r", [39], finish_reason="length"))
+    assert chat(http, user="u", tools=[], stop=None, response_format={"type": "text"}, audio=None).status_code == 200
+
+
+def test_refusals_outside_the_body(http):
+    refusals = {
+        401: http.get("/v1/models", headers={"Authorization": "Bearer wrong"}),
+        404: chat(http, model="other"),
+        405: http.get("/v1/completions"),
+        413: http.post("/v1/completions", content=iter([b" " * 200_001])),
+        503: http.get("/ready"),
+    }
+    assert {status: response.status_code for status, response in refusals.items()} == {s: s for s in refusals}
+    assert all(response.json()["error"]["message"] for response in refusals.values())
+    assert http.post("/v1/completions", headers={"Authorization": ""}, json={"prompt": "a"}).status_code == 401
+
+
+def test_the_openapi_document_describes_the_bodies(http):
+    document = http.get("/openapi.json").json()
+    reference = document["paths"]["/v1/completions"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    assert document["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["required"] == ["prompt"]
