@@ -20,7 +20,8 @@ def having(tensor):
 
 
 def media(name, tower):
-    return load_media(CHECKPOINT, GOLDEN["media"][name]["kind"], MIMO / name, tower)
+    # A track is planned as a recording, because a video leaves out the segments that no frame pair uses.
+    return load_media(CHECKPOINT, "audio" if tower == "audio" else GOLDEN["media"][name]["kind"], MIMO / name, tower)
 
 
 def expected(name, tensor):
