@@ -3,7 +3,8 @@ import io
 import numpy as np
 import pytest
 from PIL import Image
-from transformers import Idefics3Processor
+from transformers import AutoTokenizer, Idefics3Processor
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from processors import base
 from protocol.units import MediaError
@@ -18,7 +19,9 @@ def processor():
 
 @pytest.fixture(scope="module")
 def oracle():
-    return Idefics3Processor.from_pretrained(SMOLVLM)
+    # Built by hand, since `from_pretrained` wants torchvision in some releases.
+    images, tokenizer = SmolVLMImageProcessorPil.from_pretrained(SMOLVLM), AutoTokenizer.from_pretrained(SMOLVLM)
+    return Idefics3Processor(images, tokenizer, image_seq_len=64)
 
 
 def text_of(layout):
