@@ -120,7 +120,7 @@ class Encoder:
                     unit_cost = tower.max_cost if reserve else min(tower.max_cost, 1024)
                     tower([tower.blank(unit_cost)] * (-(-batch_cost // unit_cost) if reserve else 1))
                 if self._whisper is not None:
-                    self._whisper([self._whisper.blank()])
+                    self._whisper.warm_up()
                 if reserve:
                     peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
                     spare = peak // 4 + (_FALLBACK_SPEECH_BYTES if self.processor.transcribes else 0)

@@ -25,6 +25,7 @@ _EPS = 1e-5
 # The publisher's rule: a window is silent if the model says so at its start, unless it is sure of the text after all.
 _NO_SPEECH_PROBABILITY = 0.6
 _SURE_LOGPROB = -1.0
+_MUTED_PEAK = 1e-4  # -80 dB. That rule lets through the word that the model is sure it hears in a muted track.
 
 
 def read_block(
@@ -109,11 +110,12 @@ class Whisper:
             self.text_norm = LayerNorm(decoder / "layer_norm", width, _EPS)
             weights.skip(r"proj_out\.")  # the head is the embedding; some files hold it twice
 
-    def blank(self) -> Samples:
-        return Samples(np.zeros(self.num_samples, np.float32))
+    def warm_up(self) -> None:
+        self.generate(self.listen(Samples(np.zeros(self.num_samples, np.float32))))
 
     def __call__(self, batch: Sequence[Samples]) -> list[str]:
-        return [self.tokenizer.decode(self.generate(self.listen(samples))).strip() for samples in batch]
+        tokens = [self.generate(self.listen(one)) if np.abs(one.values).max() > _MUTED_PEAK else [] for one in batch]
+        return [self.tokenizer.decode(ids).strip() for ids in tokens]
 
     def listen(self, samples: Samples) -> Tensor:
         """The encoder's [positions, width] for a window, which is first filled up with silence."""
