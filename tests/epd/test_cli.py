@@ -1,0 +1,43 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from epd.commands import COMMANDS
+from tests import servers
+from tests.paths import MIMO_CHECKPOINT
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_loads_nothing_heavy(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "epd", command, "--help"]
+    result = subprocess.run(arguments, cwd=servers.ROOT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "EPD_DTYPE" in result.stdout
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "fastapi", "zmq", "huggingface_hub"}
+
+
+def refusal(starting):
+    with starting as server:
+        assert server.process.wait(servers.START_SECONDS) == 1
+        assert "Traceback" not in server.log
+        assert "Ready" not in server.log
+        return server.log
+
+
+@pytest.mark.parametrize("start", [servers.serve, servers.llm, servers.encoder])
+def test_a_folder_without_a_model_is_explained(start, tmp_path):
+    assert f"No model found at '{tmp_path}'" in refusal(start(tmp_path, wait=False))
+
+
+def test_a_port_in_use_is_explained():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        log = refusal(servers.serve(MIMO_CHECKPOINT, port=taken.getsockname()[1], wait=False))
+    assert "already in use" in log
+    assert "--port" in log
+
+
+def test_a_bad_variable_is_explained():
+    assert "EPD_TP=two" in refusal(servers.serve(MIMO_CHECKPOINT, env={"EPD_TP": "two"}, wait=False))
