@@ -15,6 +15,8 @@ CASE = next(case for case in CASES if not case["media"])
 PROMPT, GREEDY, TEXT = CASE["prompt_token_ids"], CASE["greedy_token_ids"], CASE["greedy_text"]
 END_OF_TURN = 258
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 
 @pytest.fixture(scope="module")
 def server():
