@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from PIL import Image
+from transformers import AutoTokenizer, Idefics3Processor
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
@@ -83,6 +85,16 @@ def test_smolvlm_text_equals_transformers():
     reference = AutoTokenizer.from_pretrained(Checkpoint(ModelOptions(SMOLVLM)).file("tokenizer.json").parent)
     expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert build(SMOLVLM, messages).token_ids == expected
+
+
+def test_smolvlm_image_equals_transformers():
+    builder, processor = load(SMOLVLM)
+    layout = processor.plan("image", (MEDIA / "card.png").read_bytes(), MediaOptions(detail="high"))
+    tokenizer, images = AutoTokenizer.from_pretrained(SMOLVLM), Idefics3ImageProcessorPil.from_pretrained(SMOLVLM)
+    reference = Idefics3Processor(images, tokenizer, image_seq_len=64, chat_template=tokenizer.chat_template)
+    text = reference.apply_chat_template(user("Look:\n", {"type": "image"}, "\nWhat?"), add_generation_prompt=True)
+    (expected,) = reference(text=text, images=[Image.open(MEDIA / "card.png")])["input_ids"]
+    assert builder.build(user("Look:\n", IMAGE, "\nWhat?"), [layout]).token_ids == list(expected)
 
 
 def test_a_marker_that_the_template_lacks_is_supplied():
