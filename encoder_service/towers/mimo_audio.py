@@ -80,7 +80,7 @@ class AudioTokenizer:
         self.squares = [codebook.square().sum(1) for codebook in self.codebooks]
         weights.skip(r"quantizer\.vq\.layers\.\d+\._codebook\.(embed_avg|cluster_size|inited)$")  # training state
 
-    def features(self, mels: Sequence[Tensor], padded_endings: Sequence[bool]) -> Sequence[Tensor]:
+    def features(self, mels: Sequence[Tensor], padded_endings: Sequence[bool]) -> tuple[Tensor, ...]:
         """Each segment's [rows, width]. A padded ending repeats what the publisher's padded batch does to its end."""
         segments = []
         for mel, padded in zip(mels, padded_endings, strict=True):

@@ -58,4 +58,4 @@ def read_projection(weights: Weights, width: int, size: int) -> Linear:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.require(array, requirements="CW")).to(device, non_blocking=True)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device, non_blocking=True)

@@ -89,7 +89,7 @@ class Whisper:
         self.generation = config | checkpoint.json("generation_config.json", optional=True)
         self.tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self.no_speech = self.tokenizer.token_to_id("<|nospeech|>") or self.tokenizer.token_to_id("<|nocaptions|>")
-        self.no_timestamps = self.tokenizer.token_to_id("<|notimestamps|>")
+        self.no_timestamps = self.tokenizer.get_vocab()["<|notimestamps|>"]
         self.num_samples = sound["chunk_length"] * sound["sampling_rate"]
         width, bands, points = config["d_model"], config["num_mel_bins"], sound["n_fft"]
         self.mel = Mel(device, sound["hop_length"], points, sr=sound["sampling_rate"], n_fft=points, n_mels=bands)
