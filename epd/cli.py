@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from epd import flags
-from epd.commands import COMMANDS, TITLES
+from epd.commands import COMMANDS, TITLES, Settings
 from epd.options import LogOptions
 from protocol.errors import SetupError
 
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     command = COMMANDS[given.command]
     try:
-        settings = {options_class: flags.read(options_class, given, os.environ) for options_class in command.options}
+        settings: Settings = {group: flags.read(group, given, os.environ) for group in command.options}
         _start_logging(given.command, settings[LogOptions])
         return command.run(settings)
     except SetupError as error:
