@@ -23,7 +23,7 @@ RUN pip install --no-deps /src \
     && install -d -o epd /cache /run/epd
 
 # Models and compiled kernels both go to /cache.
-ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton NUMBA_CACHE_DIR=/cache/numba
 USER 10001
 WORKDIR /home/epd
 EXPOSE 8000
