@@ -80,7 +80,7 @@ class Output(msgspec.Struct, array_like=True):
 
 
 class Need(msgspec.Struct, array_like=True):
-    """A request is about to use a unit. Unless the engine has it already, for another request, it waits for `Provide`."""
+    """A request is about to use a unit. Unless the engine has it for another request, it waits for `Provide`."""
 
     request_id: str
     key: bytes

@@ -77,7 +77,7 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
 def _warm_and_measure(
     model: Decoder, ranks: Ranks, options: EngineOptions, dtype: torch.dtype, step_tokens: int, max_len: int
 ) -> int:
-    """Runs steps up to the largest, which compiles the kernels, and returns the bytes that this rank's cache may take."""
+    """Runs steps up to the largest, which compiles the kernels, and returns the bytes left for the cache."""
     shape = CacheShape(options.block_size, dict.fromkeys([None, *(state.window for state in model.states)], 0))
     runner = Runner(model, ranks, shape, dtype, options.max_num_seqs, max_len)
     torch.cuda.empty_cache()

@@ -128,10 +128,9 @@ class Scheduler:
             backlog += min(half, self._num_ready(request))
 
     def _can_start(self, request: Request) -> bool:
-        wanted = min(_WORTH_A_SEAT, request.num_tokens - request.num_computed)
-        first = next(request.spans_in(request.num_computed, request.num_computed + wanted), None)
-        ready = self._num_ready(request)
-        can_start = ready > (first.start - request.num_computed if first else 0)
+        stop = min(request.num_tokens, request.num_computed + _WORTH_A_SEAT)
+        first = next(request.spans_in(request.num_computed, stop), None)
+        can_start = self._num_ready(request) > 0 and (first is None or self.units.reach(request, stop) > first.start)
         request.enter("queue" if can_start else "encode_wait")
         return can_start
 

@@ -32,7 +32,7 @@ class UnitLedger:
         self.dropped: list[bytes] = []  # for the runner to free
 
     def start(self, request: Request) -> None:
-        """Lists the units beyond `num_computed`. Those before it are never asked for, which is the prefix hit's gain."""
+        """Lists the units beyond `num_computed`. Those before it lie under a prefix hit, and are not asked for."""
         wanted: dict[bytes, tuple[int, int]] = {}
         for span in request.spans_in(request.num_computed, request.num_prompt_tokens):
             wanted[span.key] = span.num_rows, span.start + span.count

@@ -1,4 +1,4 @@
-"""Seeded workloads against a stand-in model that reads the pages as attention would, so a wrong page changes a token."""
+"""Seeded workloads against a stand-in model that reads pages as attention does, so a wrong page changes a token."""
 
 import random
 import subprocess
@@ -22,7 +22,7 @@ def next_token(everything, last_window):
 def expected(submit):
     inputs = list(submit.token_ids)
     for span in submit.spans:
-        inputs[span.start : span.start + span.count] = [(span.key, span.offset + i) for i in range(span.count)]
+        inputs[span.start : span.start + span.count] = [(span.key[0], span.offset + i) for i in range(span.count)]
     output = []
     while len(output) < submit.sampling.max_tokens and STOP not in output:
         output.append(next_token(inputs + output, (inputs + output)[-WINDOW:]))
@@ -60,7 +60,7 @@ class World:
         return plan
 
     def finish(self):
-        for _ in range(20_000):
+        for _ in range(5_000):
             while self.needs:
                 self.provide(self.needs.pop())
             if not self.scheduler.requests:
@@ -76,7 +76,7 @@ class World:
         assert len(inputs) <= self.step_tokens
         for span in step.spans:
             assert span.key in self.units
-            inputs[span.start : span.start + span.count] = [(span.key, span.offset + i) for i in range(span.count)]
+            inputs[span.start : span.start + span.count] = [(span.key[0], span.offset + i) for i in range(span.count)]
         for chunk in step.chunks:
             for position in range(chunk.start, chunk.start + len(chunk.token_ids)):
                 self.memory[self.slot(0, chunk, position)] = self.memory[self.slot(1, chunk, position)] = inputs.pop(0)
@@ -145,7 +145,7 @@ def test_a_prefix_hit_skips_the_units_under_it_and_only_those():
     world = World()
     world.scheduler.add(request("first", [1, 2], ("red", 10), [3, 4, 5]))
     world.finish()
-    world.scheduler.add(request("again", [1, 2], ("red", 10), [3, 4, 5, 6], ("blue", 5), [7]))
+    world.scheduler.add(request("again", [1, 2], ("red", 10), [3, 4, 5, 60], ("blue", 5), [7]))
     world.scheduler.add(request("other", [1, 2], ("green", 10), [3, 4, 5]))
     world.scheduler.add(request("salted", [1, 2], ("red", 10), [3, 4, 5], salt="x"))
     world.turn()

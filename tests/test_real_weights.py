@@ -1,0 +1,63 @@
+"""SmolVLM2 and Whisper, on their real weights, through `epd serve` and the official client."""
+
+import base64
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+
+from tests import servers
+from tests.paths import MEDIA, SMOLVLM
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with servers.serve(SMOLVLM, "--dtype=float32", "--device=cpu", env={"OMP_NUM_THREADS": "2"}) as started:
+        yield started
+
+
+def ask(server, kind, file, question, **details):
+    url = "data:;base64," + base64.b64encode((MEDIA / file).read_bytes()).decode()
+    content = [{"type": f"{kind}_url", f"{kind}_url": {"url": url, **details}}, {"type": "text", "text": question}]
+    response = server.client.chat.completions.create(
+        model=server.model,
+        messages=[{"role": "user", "content": content}],
+        max_tokens=32,
+        temperature=0,
+        extra_body={"return_token_ids": True},
+    )
+    assert response.epd["units"]["remote"] > 0 and response.epd["units"]["local"] == 0
+    return response
+
+
+def test_a_photo(server):
+    assert "cat" in ask(server, "image", "photos/cat.jpg", "What animal is this?").choices[0].message.content.lower()
+
+
+def test_a_video(server):
+    answer = ask(server, "video", "clip.mp4", "What word is shown first?").choices[0].message.content
+    assert "one" in answer.lower()
+
+
+def test_speech(server):
+    response = ask(server, "audio", "speech.wav", "What colour is the train?")
+    assert "yellow train" in response.epd["transcripts"][0].lower()
+    assert "yellow" in response.choices[0].message.content.lower()
+
+
+def test_high_detail_gives_transformers_tokens(server):
+    question = "Describe this image."
+    response = ask(server, "image", "photos/cat.jpg", question, detail="high")
+    tokenizer = AutoTokenizer.from_pretrained(SMOLVLM)
+    processor = Idefics3Processor(SmolVLMImageProcessorPil.from_pretrained(SMOLVLM), tokenizer, image_seq_len=64)
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    inputs = processor(text=text, images=[Image.open(MEDIA / "photos/cat.jpg")], return_tensors="pt")
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    expected = model.generate(**inputs, max_new_tokens=32, do_sample=False, use_cache=True)[0].tolist()
+    assert response.prompt_token_ids == inputs["input_ids"][0].tolist()
+    assert response.prompt_token_ids + response.choices[0].token_ids == expected
