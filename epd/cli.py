@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from epd import flags
 from epd.commands import COMMANDS, TITLES, Settings
 from epd.options import LogOptions
+from modeling.options import ModelOptions
 from protocol.errors import SetupError
 
 
@@ -24,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(
             name,
             help=command.help,
-            usage="%(prog)s [MODEL] [options]",
+            usage="%(prog)s [MODEL] [options]" if ModelOptions in command.options else "%(prog)s [options]",
             description=command.help,
             epilog="A flag beats its variable, shown in brackets. Commas separate the values of one that repeats.",
             allow_abbrev=False,

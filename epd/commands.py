@@ -6,7 +6,8 @@ from typing import Any
 
 from encoder_service.options import EncoderOptions
 from encoder_service.server_options import ServerOptions
-from epd.options import LaunchOptions, LogOptions
+from epd.bench.options import BenchOptions, WorkloadOptions
+from epd.options import ClientOptions, LaunchOptions, LogOptions
 from llm_service.api.options import ApiOptions
 from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
@@ -26,6 +27,9 @@ TITLES: dict[type, str] = {
     EncoderOptions: "encoding",
     MediaLimits: "media limits",
     LinkOptions: "links between stages",
+    ClientOptions: "server",
+    WorkloadOptions: "requests",
+    BenchOptions: "load and report",
     LogOptions: "logging",
 }
 
@@ -70,6 +74,12 @@ def _llm(settings: Settings) -> int:
     )
 
 
+def _bench(settings: Settings) -> int:
+    from epd.bench.main import run
+
+    return run(settings[ClientOptions], settings[WorkloadOptions], settings[BenchOptions])
+
+
 _EVERY_STAGE = (ModelOptions, EncoderOptions, MediaLimits, LinkOptions, LogOptions)
 _LLM = (*_EVERY_STAGE, ApiOptions, EngineOptions, PoolOptions)
 
@@ -77,4 +87,9 @@ COMMANDS = {
     "serve": Command("Run the whole pipeline on this machine.", (*_LLM, LaunchOptions), _serve),
     "encoder": Command("Run one encoder, which turns media into embeddings.", (*_EVERY_STAGE, ServerOptions), _encoder),
     "llm": Command("Run the language service, which serves the API and calls the encoders.", _LLM, _llm),
+    "bench": Command(
+        "Load any OpenAI-compatible server and report its latency and throughput.",
+        (ClientOptions, WorkloadOptions, BenchOptions, LogOptions),
+        _bench,
+    ),
 }

@@ -1,6 +1,6 @@
-"""What `epd serve` starts beside the language service, and what every command logs."""
+"""What `epd serve` starts beside the language service, what every command logs, and where a client connects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 
@@ -12,3 +12,12 @@ class LaunchOptions:
 @dataclass(frozen=True)
 class LogOptions:
     log_level: Annotated[Literal["debug", "info", "warning", "error"], "The least severe messages to show."] = "info"
+
+
+@dataclass(frozen=True)
+class ClientOptions:
+    """The last two mean what they mean to a server, so one variable serves both sides."""
+
+    url: Annotated[str, "The server, with or without /v1."] = "http://127.0.0.1:8000"
+    served_model_name: Annotated[str | None, "The model to ask for; by default, the first that it lists."] = None
+    api_key: Annotated[str | None, "The server's bearer token."] = field(default=None, repr=False)

@@ -14,7 +14,7 @@ def test_help_loads_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "epd", command, "--help"]
     result = subprocess.run(arguments, cwd=servers.ROOT, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "EPD_DTYPE" in result.stdout
+    assert "EPD_LOG_LEVEL" in result.stdout
     assert "argparse" in imported
     assert not imported & {"torch", "numpy", "fastapi", "zmq", "huggingface_hub"}
 

@@ -85,4 +85,5 @@ def test_secrets_stay_off_the_command_line():
 def test_every_setting_has_a_flag_of_its_own():
     assert {options_class for command in COMMANDS.values() for options_class in command.options} == set(TITLES)
     names = Counter(f.name for options_class in TITLES for f in dataclasses.fields(options_class))
-    assert [name for name, count in names.items() if count > 1] == []
+    # A client has the server's variables for these two, and no command is both.
+    assert {name: count for name, count in names.items() if count > 1} == {"served_model_name": 2, "api_key": 2}

@@ -1,0 +1,1 @@
+"""`epd bench`: a load generator for any OpenAI-compatible server."""
