@@ -11,7 +11,7 @@ class EmbeddingCache:
 
     def __init__(self, max_bytes: int) -> None:
         self.num_bytes = 0
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._entries: OrderedDict[bytes, memoryview] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -23,9 +23,9 @@ class EmbeddingCache:
 
     def put(self, key: bytes, data: memoryview) -> None:
         with self._lock:
-            if key in self._entries or data.nbytes + _ENTRY_BYTES > self._max_bytes:
+            if key in self._entries or data.nbytes + _ENTRY_BYTES > self.max_bytes:
                 return
             self._entries[key] = data
             self.num_bytes += data.nbytes + _ENTRY_BYTES
-            while self.num_bytes > self._max_bytes:
+            while self.num_bytes > self.max_bytes:
                 self.num_bytes -= self._entries.popitem(last=False)[1].nbytes + _ENTRY_BYTES

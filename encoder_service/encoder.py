@@ -44,6 +44,7 @@ class Encoder:
         self.fingerprint = self.processor.fingerprint
         self.towers = load_towers(checkpoint, self.device, self.dtype)
         self.cache = EmbeddingCache(options.embedding_cache_mb * _MIB)
+        self.fault: str | None = None  # once set, only a new process can encode
         self._model = checkpoint.options
         self._whisper: Whisper | None = None
         self._whisper_lock = threading.Lock()
@@ -59,7 +60,7 @@ class Encoder:
             self._warm_up(batch_cost, reserve=fallback)
         self._batcher = Batcher(
             self._decode,
-            self._encode,
+            self._encode_and_check,
             self.cache,
             num_threads=num_threads,
             batch_cost=batch_cost,
@@ -96,6 +97,17 @@ class Encoder:
         elif unit.tower not in self.towers:
             raise MediaError(f"This model has no {unit.tower} tower.")
         return self.processor.load(unit, source)
+
+    def _encode_and_check(self, units: list[Unit], media: list[Any]) -> list[Outcome]:
+        try:
+            return self._encode(units, media)
+        except Exception:
+            if self.device.type == "cuda":
+                try:
+                    torch.cuda.synchronize(self.device)  # a sticky error fails every later call
+                except RuntimeError:
+                    self.fault = f"A CUDA error has left {self.device} unusable in this process."
+            raise
 
     def _encode(self, units: list[Unit], media: list[Any]) -> list[Outcome]:
         with torch.inference_mode(), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():

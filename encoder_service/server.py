@@ -29,12 +29,14 @@ logger = logging.getLogger(__name__)
 def serve(encoder: "Encoder", options: ServerOptions, link: LinkOptions) -> None:
     """Blocks until SIGINT, or until SIGTERM and the end of the accepted work. The caller closes the encoder."""
     asyncio.run(Server(encoder, options, link).run())
+    if encoder.fault:
+        raise SystemExit(f"{encoder.fault} Exiting, so that the encoder can be restarted.")
 
 
 class Server:
     def __init__(self, encoder: "Encoder", options: ServerOptions, link: LinkOptions) -> None:
         self.encoder = encoder
-        self.metrics = Metrics()
+        self.metrics = Metrics(encoder)
         self._options = options
         self._progress = Progress()
         self._running: dict[asyncio.Future[Encoded], Unit] = {}
@@ -61,11 +63,13 @@ class Server:
                 listening.cancel()
 
     def state(self) -> State:
-        return "stalled" if self._progress.stalled else "ready" if self._stop_at is None else "draining"
+        if self._progress.stalled or self.encoder.fault:
+            return "stalled"
+        return "ready" if self._stop_at is None else "draining"
 
     def status(self, session: Session) -> Status:
         others = self._progress.backlog(self._costs() - session.costs)
-        return Status(self.state(), others, self._progress.advertised_pace())
+        return Status(self.state(), others, self._progress.advertised_pace(), self.encoder.cache.max_bytes)
 
     def submit(self, unit: Unit, source: bytes, request_id: str) -> asyncio.Future[Encoded]:
         now = time.monotonic()
@@ -99,7 +103,7 @@ class Server:
             self._unwanted.pop().cancel()
 
     async def _beat_until_drained(self) -> None:
-        while True:
+        while not self.encoder.fault:
             cpu = _work_cpu_seconds()
             await asyncio.sleep(BEAT_SECONDS)
             was_stalled = self._progress.stalled

@@ -5,15 +5,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from protocol.errors import SetupError
 
+if TYPE_CHECKING:
+    from encoder_service.encoder import Encoder
+
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, encoder: "Encoder") -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.units = Counter("epd_encoder_units", "Units ended, by outcome.", ["outcome"], registry=registry)
@@ -28,6 +31,10 @@ class Metrics:
         self.queued_seconds = Gauge("epd_encoder_queued_seconds", "Their work at the measured pace.", registry=registry)
         self.source_bytes = Gauge("epd_encoder_source_bytes", "Media bytes held for them.", registry=registry)
         self.callers = Gauge("epd_encoder_callers", "Connected language services.", registry=registry)
+        decoded = Gauge("epd_encoder_decoded_bytes", "Decoded media that waits for a tower.", registry=registry)
+        decoded.set_function(lambda: encoder.decoded_bytes)
+        cached = Gauge("epd_encoder_cache_bytes", "Results in the embedding cache.", registry=registry)
+        cached.set_function(lambda: encoder.cache.num_bytes)
 
 
 @contextmanager

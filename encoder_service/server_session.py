@@ -1,6 +1,7 @@
 """One language service's jobs on an encoder, and the sources that they share."""
 
 import asyncio
+import hashlib
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 CREDIT = Credit(num_jobs=1024, num_bytes=256 << 20)
 MIN_DEADLINE = 300.0  # seconds; for one unit that hangs while others finish
+MAX_BYTES_ON_LOOP = 1 << 20  # a larger source is hashed on a thread, so that control messages do not wait for it
+MISNAMED = "a source does not hash to its name"
 
 
 @dataclass(slots=True)
@@ -32,7 +35,8 @@ class Job:
 @dataclass(slots=True)
 class HeldSource:
     num_bytes: int
-    data: bytes | None = None  # None while it is asked for
+    has_come: bool = False
+    data: bytes | None = None  # None until it has come and has been checked
     jobs: set[int] = field(default_factory=set)
 
 
@@ -98,13 +102,25 @@ class Session:
 
     def _supply(self, name: bytes, payload: memoryview) -> None:
         source = self._sources.get(name)
-        if source is None or source.data is not None:
+        if source is None or source.has_come:
             return  # its jobs were cancelled meanwhile
         if len(payload) != source.num_bytes:
             raise ProtocolError(f"a source has {len(payload)} bytes, and was announced with {source.num_bytes}")
-        source.data = bytes(payload)
+        source.has_come = True
+        if len(payload) <= MAX_BYTES_ON_LOOP:
+            self._release_jobs(source, _verified(name, payload))
+        else:
+            checking = asyncio.get_running_loop().run_in_executor(None, _verified, name, payload)
+            checking.add_done_callback(lambda done: self._release_jobs(source, done.result()))
+
+    def _release_jobs(self, source: HeldSource, data: bytes | None) -> None:
+        source.data = data
         for number in sorted(source.jobs):
-            self._submit(number, source.data)
+            if data is not None:
+                self._submit(number, data)
+            else:
+                logger.warning("%s: %s", self.jobs[number].order.request_id, MISNAMED)
+                self._end(number, "failed", Failure(number, MISNAMED, bad_media=False))
 
     def _submit(self, number: int, source: bytes) -> None:
         job = self.jobs[number]
@@ -145,3 +161,8 @@ class Session:
         self.costs[unit.tower] -= unit.cost
         self._metrics.queued_units.dec()
         self._metrics.units.labels(outcome).inc()
+
+
+def _verified(name: bytes, payload: memoryview) -> bytes | None:
+    """Other bytes under this name would put a wrong result in the cache, for every caller."""
+    return bytes(payload) if hashlib.sha256(payload).digest() == name else None

@@ -24,7 +24,8 @@ RESOLVE_SECONDS = 2.0
 REDIAL_SECONDS = 0.25
 REFUSED_SECONDS = 5.0
 START_SECONDS = 2.0
-MAX_PLACEMENTS = 1 << 16
+MAX_HELD_KEYS = 1 << 16
+SAME_PACE = 1.3  # equal workers measure this far apart
 
 
 class Worker(ABC):
@@ -33,6 +34,8 @@ class Worker(ABC):
     def __init__(self, link: Link) -> None:
         self.link = link
         self.owed: Counter[str] = Counter()  # the cost of our unanswered jobs, by kind of work
+        self.held: OrderedDict[bytes, int] = OrderedDict()  # bytes of each result that its cache may still have
+        self.held_bytes = 0
 
     @abstractmethod
     def handle(self, message: Message, payload: memoryview | None) -> None:
@@ -55,10 +58,13 @@ def rank(workers: Sequence[W], key: bytes, kind: str, cost: int) -> W:
             best_pace[name] = min(pace, best_pace.get(name, pace))
 
     def seconds(worker: W, kind: str, cost: int) -> float:
-        return cost * worker.link.status.pace.get(kind, best_pace.get(kind, 1e-4))
+        best = best_pace.get(kind, 1e-4)
+        pace = worker.link.status.pace.get(kind, best)
+        return cost * (pace if pace > SAME_PACE * best else best)
 
     finish = {
-        worker: worker.link.status.backlog
+        worker: worker.link.round_trip
+        + worker.link.status.backlog
         + sum(seconds(worker, *owed) for owed in worker.owed.items())
         + seconds(worker, kind, cost)
         for worker in workers
@@ -81,7 +87,6 @@ class Fleet(Generic[W]):
         self._resolvers: list[asyncio.Task[None]] = []
         self._untried = set(self._listed)  # names not yet resolved
         self._undialed: set[Address] = set()  # addresses whose first handshake has not ended
-        self._placements: OrderedDict[bytes, Address] = OrderedDict()
         self._context = zmq.asyncio.Context()
 
     async def start(self) -> None:
@@ -109,15 +114,14 @@ class Fleet(Generic[W]):
 
     def choose(self, workers: Sequence[W], key: bytes, kind: str, cost: int) -> W:
         """Where the key was last answered, since that cache has it even if it was diverted there; else by `rank`."""
-        address = self._placements.get(key)
-        holder = self._workers.get(address) if address else None
-        return holder if holder is not None and holder in workers else rank(workers, key, kind, cost)
+        return next((worker for worker in workers if key in worker.held), None) or rank(workers, key, kind, cost)
 
-    def remember(self, key: bytes, worker: W) -> None:
-        self._placements[key] = worker.link.address
-        self._placements.move_to_end(key)
-        if len(self._placements) > MAX_PLACEMENTS:
-            self._placements.popitem(last=False)
+    def remember(self, key: bytes, worker: W, num_bytes: int = 0) -> None:
+        """Forgets what the worker's cache must have dropped by now, so that those keys are free to move."""
+        worker.held_bytes += num_bytes - worker.held.pop(key, 0)
+        worker.held[key] = num_bytes
+        while worker.held_bytes > worker.link.status.cache_bytes or len(worker.held) > MAX_HELD_KEYS:
+            worker.held_bytes -= worker.held.popitem(last=False)[1]
 
     async def _resolve(self, name: Address) -> None:
         while True:

@@ -3,6 +3,8 @@
 import asyncio
 import hmac
 import os
+import time
+from collections import deque
 from typing import TypeVar
 
 import zmq
@@ -12,7 +14,7 @@ from zmq.utils.monitor import parse_monitor_message
 from protocol.addresses import Address
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, send_now, unpack
 from protocol.keys import SharedKey
-from protocol.messages import Challenge, Credit, Hello, Message, Proof, Refusal, Status, Welcome
+from protocol.messages import Challenge, Credit, Hello, Message, Ping, Proof, Refusal, Status, Welcome
 from protocol.units import Fingerprint
 
 BEAT_SECONDS = 0.5
@@ -33,6 +35,7 @@ class Link:
         self.address = address
         self.credit = Credit(0, 0)
         self.status = Status()
+        self._round_trips: deque[float] = deque(maxlen=6)
         self._key = key
         self._socket = socket = context.socket(zmq.DEALER)
         socket.routing_id = os.urandom(16).hex().encode()  # names the session, so it must not be guessable
@@ -47,6 +50,11 @@ class Link:
         self._poller.register(socket, zmq.POLLIN)
         self._poller.register(self._ended, zmq.POLLIN)
 
+    @property
+    def round_trip(self) -> float:
+        """Seconds. The least of the recent ones, because the others include waits for a busy event loop."""
+        return min(self._round_trips, default=0.0)
+
     async def open(self, stage: str, fingerprint: Fingerprint) -> None:
         try:
             self._socket.connect(str(self.address))
@@ -60,10 +68,12 @@ class Link:
             if str(error) != CLOSED:
                 raise
             raise Lost(f"{CLOSED} at once; --encrypt and the shared key must be the same on both sides") from None
+        sent_at = time.monotonic()
         self.send(Proof(self._key.proof("caller", nonces), stage, fingerprint))
         welcome = await self._expect(Welcome)
         if not hmac.compare_digest(welcome.mac, self._key.proof("worker", nonces)):
             raise ProtocolError("it did not prove the shared key")
+        self._round_trips.append(time.monotonic() - sent_at)
         self.credit = welcome.credit
         self.status = await self._expect(Status)
 
@@ -84,6 +94,11 @@ class Link:
                     continue
                 if isinstance(message, Refusal):
                     raise ProtocolError(message.reason)
+                if isinstance(message, Ping):
+                    self._round_trips.append(max(0.0, time.monotonic() - message.sent_at))
+                    continue
+                if isinstance(message, Status):
+                    self.send(Ping(time.monotonic()))
                 return message, payload
             if self._ended in ready:
                 event = parse_monitor_message(await self._ended.recv_multipart())["event"]

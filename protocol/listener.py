@@ -14,7 +14,7 @@ import zmq.asyncio
 from protocol.errors import SetupError
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, send_now, unpack
 from protocol.keys import SharedKey
-from protocol.messages import Challenge, Credit, Hello, Message, Proof, Refusal, Welcome
+from protocol.messages import Challenge, Credit, Hello, Message, Ping, Proof, Refusal, Welcome
 from protocol.units import Fingerprint
 
 logger = logging.getLogger(__name__)
@@ -73,10 +73,12 @@ class Listener(Generic[S]):
             caller = route.bytes
             try:
                 message, payload = unpack(frames)
-                if caller in self.sessions:
-                    self.sessions[caller].handle(message, payload)
-                else:
+                if caller not in self.sessions:
                     self._shake_hands(caller, message)
+                elif isinstance(message, Ping):
+                    self._send(caller, message)
+                else:
+                    self.sessions[caller].handle(message, payload)
             except ProtocolError as error:
                 logger.warning("Refused a caller: %s", error)
                 self._send(caller, Refusal(str(error)))

@@ -57,6 +57,13 @@ class Status(Message):
     state: State = "ready"
     backlog: Seconds = 0.0  # work queued for other callers; a caller counts its own
     pace: dict[str, Seconds] = msgspec.field(default_factory=dict)  # seconds per cost, by kind of work
+    cache_bytes: Count = 0  # the most that it keeps of its results
+
+
+class Ping(Message):
+    """A caller's answer to each `Status`. The worker sends it straight back."""
+
+    sent_at: float
 
 
 # Encoders. A job is one attempt at one unit, and its number is never reused on a connection.
@@ -103,4 +110,5 @@ class Failure(Message):
     bad_media: bool
 
 
-AnyMessage = Hello | Challenge | Proof | Welcome | Refusal | Status | Encode | Need | Source | Cancel | Result | Failure
+_Connection = Hello | Challenge | Proof | Welcome | Refusal | Status | Ping
+AnyMessage = _Connection | Encode | Need | Source | Cancel | Result | Failure

@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry
 
+from encoder_service.cache import EmbeddingCache
 from encoder_service.server import serve
 from encoder_service.server_options import ServerOptions
 from llm_service.encoders.options import PoolOptions
@@ -32,16 +33,17 @@ from protocol.units import Encoded, Fingerprint, MediaError, Unit
 FINGERPRINT = Fingerprint("stand-in", "float32", "none")
 COMMAND = [sys.executable, "-m", "tests.stand_ins"]
 ROOT = Path(__file__).parent.parent
+CACHE_BYTES = 1 << 20
 
 
-def make_work(source, **recipe):
+def make_work(source, num_rows=2, **recipe):
     packed = json.dumps(recipe).encode()
     name = hashlib.sha256(source).digest()
-    return Work(Unit(hashlib.sha256(name + packed).digest(), name, "vision", packed, 2, 100), source, "part")
+    return Work(Unit(hashlib.sha256(name + packed).digest(), name, "vision", packed, num_rows, 100), source, "part")
 
 
 def rows_of(work):
-    return hashlib.sha256(work.source + work.unit.recipe).digest()
+    return hashlib.sha256(work.source + work.unit.recipe).digest() * (work.unit.num_rows // 2)
 
 
 def decode(unit, source):
@@ -52,13 +54,13 @@ def decode(unit, source):
 
 
 class StandIn:
-    fingerprint = FINGERPRINT
+    fingerprint, fault, decoded_bytes = FINGERPRINT, None, 0
 
     def __init__(self, waits=True):
-        self.cache, self._waits, self._tower = {}, waits, ThreadPoolExecutor(1)
+        self.cache, self._waits, self._tower = EmbeddingCache(CACHE_BYTES), waits, ThreadPoolExecutor(1)
 
     def lookup(self, key):
-        return Encoded(memoryview(self.cache[key]), True) if key in self.cache else None
+        return None if (data := self.cache.get(key)) is None else Encoded(data, cached=True)
 
     def submit(self, unit, source, owner):
         return self._tower.submit(self._encode, unit, source)
@@ -68,9 +70,12 @@ class StandIn:
         recipe = json.loads(unit.recipe)
         if self._waits:
             time.sleep(recipe.get("wait", 0))
-        rows = rows_of(Work(unit, source, ""))
-        self.cache[unit.key] = rows[:24] if recipe.get("misshapen") and self._waits else rows
-        return Encoded(memoryview(self.cache[unit.key]), False)
+            if recipe.get("sticky"):
+                self.fault = "The device is unusable."
+                raise RuntimeError(self.fault)
+        rows = memoryview(rows_of(Work(unit, source, "")))
+        self.cache.put(unit.key, rows := rows[:24] if recipe.get("misshapen") and self._waits else rows)
+        return Encoded(rows, cached=False)
 
 
 def free_port():
@@ -123,10 +128,13 @@ def stand_ins(*addresses, count=1, stderr=None, **link):
 
 
 @asynccontextmanager
-async def open_pool(*addresses, local=None, fingerprint=FINGERPRINT, trial=False, hidden_size=4, **link):
+async def open_pool(
+    *addresses, local=None, fingerprint=FINGERPRINT, trial=False, hidden_size=4, placement="remote", **link
+):
     trial = DecodeTrial(COMMAND) if trial else None
-    options, registry = PoolOptions(addresses), CollectorRegistry()
+    options, registry = PoolOptions(addresses, placement=placement), CollectorRegistry()
     pool = EncoderPool(options, LinkOptions(**link), fingerprint, local, registry, hidden_size=hidden_size, trial=trial)
+    pool.metric = lambda name: registry.get_sample_value(f"epd_pool_{name}")
     await pool.start()
     try:
         yield pool

@@ -5,9 +5,11 @@ import contextlib
 import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
+from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from llm_service.encoders.local import LocalEncoder
 from llm_service.encoders.options import PoolOptions
 from llm_service.encoders.remote import RemoteEncoder
 from llm_service.encoders.trial import DecodeTrial
@@ -18,7 +20,7 @@ from protocol.framing import ProtocolError
 from protocol.keys import SharedKey
 from protocol.link import BEAT_SECONDS, Lost
 from protocol.options import LinkOptions
-from protocol.units import Fingerprint, Unit
+from protocol.units import Encoded, Fingerprint, Unit
 
 if TYPE_CHECKING:
     from encoder_service.encoder import Encoder
@@ -50,18 +52,22 @@ class EncoderPool:
         trial: DecodeTrial | None = None,
     ) -> None:
         """`hidden_size` makes the check of a result's shape exact. `trial` keeps a crashing file from spreading."""
-        self._local = local if options.local_encode else None
+        self.num_running = 0  # requests in the engine, which local encoding would slow; the owner keeps it current
+        self._local = LocalEncoder(local) if local and options.local_encode else None
+        self._has_fleet, self._competes = bool(options.encoder), options.placement == "auto"
         self._trial = trial if options.encoder else None
         self._hidden_size = hidden_size
         self._value_bytes = 4 if fingerprint.dtype == "float32" else 2
         self._flights: dict[bytes, Flight] = {}
         self._credit_returned = asyncio.Event()
         self._credit_line = asyncio.Lock()  # first come, first served; only the head is woken
+        self._turnstiles: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by request
         self._fleet = Fleet(
             options.encoder, SharedKey(link), "encoder", fingerprint, lambda link: RemoteEncoder(link, self._check)
         )
         self._units = Counter("epd_pool_units", "Units encoded, by where.", ["where"], registry=registry)
         self._retries = Counter("epd_pool_retries", "Units that an encoder lost.", registry=registry)
+        self._fallbacks = Counter("epd_pool_fallbacks", "Units that no encoder could take.", registry=registry)
         Gauge("epd_pool_encoders", "Encoders that take work.", registry=registry).set_function(
             lambda: self.num_encoders
         )
@@ -107,14 +113,11 @@ class EncoderPool:
                 flight.task.cancel()
 
     async def _place(self, work: Work, request_id: str) -> Answer:
-        if self._trial:
-            self._trial.refuse_if_known(work)
-        answer = await self._encode_remotely(work, request_id) or await self._encode_locally(work, request_id)
-        self._units.labels(answer[1]).inc()
-        return answer
-
-    async def _encode_remotely(self, work: Work, request_id: str) -> Answer | None:
         unit, trial = work.unit, self._trial
+        if trial:
+            trial.refuse_if_known(work)
+        if self._competes and self._local and (hit := self._local.encoder.lookup(unit.key)):
+            return self._answer(hit, "local")
         tried: list[RemoteEncoder] = []
         while True:
             encoders = self._untried(tried)
@@ -122,43 +125,64 @@ class EncoderPool:
             if trial and tried and (len(tried) > 1 or len(encoders) < 2):
                 await trial.decode(work, request_id)
                 trial = None
-                continue
-            if not encoders or len(tried) == MAX_REMOTE_ATTEMPTS:
-                return None
-            if not (encoders := [encoder for encoder in encoders if encoder.has_credit(unit)]):
-                await self._wait_for_credit(unit, tried)
-                continue
-            encoder = self._fleet.choose(encoders, unit.key, unit.tower, max(unit.cost, 1))
-            try:
-                encoded = await encoder.encode(work, request_id)
-            except Lost as error:
-                logger.warning("%s: the encoder at %s lost a unit: %s", request_id, encoder.link.address, error)
-                self._retries.inc()
-                tried.append(encoder)
+            elif not encoders:
+                if encoded := await self._fall_back(work, request_id, tried):
+                    return self._answer(encoded, "local")
+            elif not (encoders := [encoder for encoder in encoders if encoder.has_credit(unit)]):
+                await self._wait_for_credit(unit, request_id, tried)
             else:
-                self._fleet.remember(unit.key, encoder)
-                return encoded.data, "cached" if encoded.cached else "remote"
-            finally:
-                self._credit_returned.set()
+                encoder = self._fleet.choose(encoders, unit.key, unit.tower, max(unit.cost, 1))
+                local = self._local if self._competes and not tried else None
+                if local and local.price(unit, self.num_running) < encoder.price(work):
+                    return self._answer(await local.encode(work, request_id), "local")
+                if encoded := await self._attempt(encoder, work, request_id):
+                    return self._answer(encoded, "remote")
+                tried.append(encoder)
+
+    def _answer(self, encoded: Encoded, where: Literal["remote", "local"]) -> Answer:
+        answer: Answer = encoded.data, "cached" if encoded.cached else where
+        self._units.labels(answer[1]).inc()
+        return answer
 
     def _untried(self, tried: list[RemoteEncoder]) -> list[RemoteEncoder]:
-        return [encoder for encoder in self._fleet.ready() if encoder not in tried]
+        ready = self._fleet.ready() if len(tried) < MAX_REMOTE_ATTEMPTS else []
+        return [encoder for encoder in ready if encoder not in tried]
 
-    async def _wait_for_credit(self, unit: Unit, tried: list[RemoteEncoder]) -> None:
-        async with self._credit_line:
+    async def _attempt(self, encoder: RemoteEncoder, work: Work, request_id: str) -> Encoded | None:
+        try:
+            encoded = await encoder.encode(work, request_id)
+        except Lost as error:
+            logger.warning("%s: the encoder at %s lost a unit: %s", request_id, encoder.link.address, error)
+            self._retries.inc()
+            return None
+        finally:
+            self._credit_returned.set()
+        self._fleet.remember(work.unit.key, encoder, len(encoded.data))
+        return encoded
+
+    async def _wait_for_credit(self, unit: Unit, request_id: str, tried: list[RemoteEncoder]) -> None:
+        """A request has one unit in the line at a time, so a short one does not stand behind a whole video."""
+        async with self._turnstiles.setdefault(request_id, asyncio.Lock()), self._credit_line:
             while (encoders := self._untried(tried)) and not any(encoder.has_credit(unit) for encoder in encoders):
                 self._credit_returned.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(BEAT_SECONDS):  # a new encoder brings credit too
                         await self._credit_returned.wait()
 
-    async def _encode_locally(self, work: Work, request_id: str) -> Answer:
+    async def _fall_back(self, work: Work, request_id: str, tried: list[RemoteEncoder]) -> Encoded | None:
+        """None if an encoder comes back first: the queue that an outage leaves here would hold up decoding."""
         if self._local is None:
             raise Unavailable("No encoder can take this request's media, and local encoding is off.")
-        encoded = self._local.lookup(work.unit.key) or await asyncio.wrap_future(
-            self._local.submit(work.unit, work.source, request_id)
-        )
-        return encoded.data, "cached" if encoded.cached else "local"
+        if not self._has_fleet:
+            return await self._local.encode(work, request_id)
+        self._fallbacks.inc()
+        encoding = asyncio.create_task(self._local.encode(work, request_id))
+        try:
+            while not encoding.done() and not self._untried(tried):
+                await asyncio.wait([encoding], timeout=BEAT_SECONDS)
+            return encoding.result() if encoding.done() else None
+        finally:
+            encoding.cancel()
 
     def _check(self, unit: Unit, data: memoryview) -> None:
         if unit.tower == "speech":

@@ -32,6 +32,16 @@ class RemoteEncoder(Worker):
             unit.source in self._sources or self._num_bytes < credit.num_bytes
         )
 
+    def price(self, work: Work) -> float:
+        """Seconds until the unit would be back. An unmeasured tower counts as instant, so that it gets measured."""
+        unit, link = work.unit, self.link
+        if unit.key in self.held:
+            return link.round_trip
+        num_trips = 1 if unit.source in self._sources or len(work.source) <= INLINE_BYTES else 2
+        costs = [*self.owed.items(), (unit.tower, unit.cost)]
+        seconds = sum(cost * link.status.pace.get(tower, 0.0) for tower, cost in costs)
+        return num_trips * link.round_trip + link.status.backlog + seconds
+
     async def encode(self, work: Work, request_id: str) -> Encoded:
         """Raises `MediaError` or `Lost`."""
         unit, number, future = work.unit, next(self._numbers), asyncio.Future[Encoded]()

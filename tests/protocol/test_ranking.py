@@ -9,7 +9,7 @@ KEYS = [b"%d" % number for number in range(600)]
 
 class Worker:
     def __init__(self, name, **status):
-        self.link, self.owed = SimpleNamespace(address=name, status=Status(**status)), Counter()
+        self.link, self.owed = SimpleNamespace(address=name, round_trip=0.0, status=Status(**status)), Counter()
 
 
 def place_all(workers):
