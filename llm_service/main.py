@@ -20,6 +20,7 @@ from llm_service.engine.launch import EngineProcesses
 from llm_service.engine.options import EngineOptions
 from llm_service.models.load import check_layout
 from llm_service.service import LanguageService
+from llm_service.watchdog import watch_engine
 from modeling.checkpoint import Checkpoint
 from modeling.device import choose_device, choose_dtype, dtype_name
 from modeling.options import ModelOptions
@@ -42,7 +43,7 @@ def run(
     limits: MediaLimits,
     encoder: EncoderOptions,
 ) -> int:
-    """Serves until a signal (0) or until a rank dies (1)."""
+    """Serves until a signal (0) or until a rank or the local encoder dies (1)."""
     signal.signal(signal.SIGTERM, _exit)  # uvicorn takes over while it serves, and passes the signal on afterwards
     checkpoint = Checkpoint(model)
     check_layout(checkpoint, engine.tp)
@@ -65,7 +66,7 @@ def run(
             await encoders.start()
             try:
                 service = LanguageService(checkpoint, processor, limits, engine, ready, ranks.send, encoders, registry)
-                return await _serve_http(service, ranks, api, listener)
+                return await _serve_http(service, ranks, local, api, listener)
             finally:
                 await encoders.close()
 
@@ -73,7 +74,7 @@ def run(
 
 
 async def _serve_http(
-    service: LanguageService, ranks: EngineProcesses, api: ApiOptions, listener: socket.socket
+    service: LanguageService, ranks: EngineProcesses, local: Encoder | None, api: ApiOptions, listener: socket.socket
 ) -> int:
     config = uvicorn.Config(
         create_app(service, api),
@@ -94,10 +95,18 @@ async def _serve_http(
             service.fail(reason)
             server.should_exit = True
 
-    watcher = asyncio.create_task(watch())
+    async def watch_local() -> None:
+        while not (local and local.fault):
+            await asyncio.sleep(1)
+        log.error("%s Finishing the requests in progress and exiting.", local.fault)
+        server.should_exit = True
+
+    watchers = [asyncio.create_task(watch()), asyncio.create_task(watch_local())]
+    watchdog = asyncio.create_task(watch_engine(service, ranks.pids))
     log.info("Serving %s at http://%s:%d/v1", service.checkpoint.name, api.host, api.port)
     await server.serve([listener])
-    return int(watcher.done())
+    watchdog.cancel()
+    return int(any(watcher.done() for watcher in watchers))
 
 
 def _bind(api: ApiOptions) -> socket.socket:

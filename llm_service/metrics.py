@@ -35,7 +35,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("epd_requests_in_progress", "Admitted and not yet ended.", num_requests)
         yield GaugeMetricFamily("epd_requests_running", "Requests that hold KV pages.", load.num_running)
         yield GaugeMetricFamily("epd_requests_waiting", "Requests that wait for pages or units.", load.num_waiting)
-        yield GaugeMetricFamily("epd_media_bytes_in_use", "Media held for requests in progress.", media_bytes)
+        yield GaugeMetricFamily("epd_media_bytes_in_use", "Bodies and media of requests in progress.", media_bytes)
         yield GaugeMetricFamily("epd_embedding_bytes_in_use", "Embeddings that await prefill.", load.embedding_bytes)
         yield GaugeMetricFamily("epd_kv_pages", "Pages in all pools.", load.num_pages)
         yield GaugeMetricFamily("epd_kv_pages_in_use", "Pages that requests hold.", load.num_pages_in_use)

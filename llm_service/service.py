@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry
 
+from llm_service.admission import Admission
 from llm_service.encoders.pool import EncoderPool
 from llm_service.engine.options import EngineOptions
 from llm_service.metrics import Metrics
@@ -23,6 +24,7 @@ from protocol.units import MediaError
 log = logging.getLogger(__name__)
 
 _SILENT_SECONDS = 30  # an engine reports after every step, and every second when idle
+FROZEN = "The language model is frozen."
 
 
 @dataclass
@@ -49,9 +51,10 @@ class LanguageService:
         self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
         self._options, self._send, self._pool = options, send, pool
         self._generations: dict[str, _Generation] = {}
-        self._media_bytes = 0
-        self._metrics = Metrics(registry, lambda: (len(self._generations), self._media_bytes))
-        self._heard_at = time.monotonic()
+        self.admission = Admission(options.max_queued_requests, options.max_queued_bytes, options.request_timeout)
+        self._metrics = Metrics(registry, lambda: (self.admission.num_requests, self.admission.num_bytes))
+        self.heard_at = time.monotonic()
+        self.is_frozen = False  # set by the watchdog
         self._failure: str | None = None
 
     @property
@@ -61,7 +64,9 @@ class LanguageService:
     def why_not_ready(self) -> str | None:
         if self._failure:
             return self._failure
-        if time.monotonic() - self._heard_at > _SILENT_SECONDS:
+        if self.is_frozen:
+            return FROZEN
+        if time.monotonic() - self.heard_at > _SILENT_SECONDS:
             return f"The language model has not finished a step for {_SILENT_SECONDS} seconds."
         if self.processor.markers and not self._pool.can_encode:
             return "No encoder is connected, and local encoding is off."
@@ -72,9 +77,9 @@ class LanguageService:
     ) -> AsyncGenerator[Output, None]:
         """Ends with an output that has a `finish_reason`, or raises. Closing it early aborts the request."""
         media_bytes = sum({work.unit.source: len(work.source) for work in prompt.work.values()}.values())
-        self._check_room(prompt, sampling, media_bytes)
+        self._check_room(prompt, sampling)
+        self.admission.settle(request_id, media_bytes)
         generation = self._generations[request_id] = _Generation(prompt, tally)
-        self._media_bytes += media_bytes
         for key in prompt.work:
             tally.count(key, "skipped")
         outcome, first_at, num_generated = "aborted", None, 0
@@ -96,7 +101,6 @@ class LanguageService:
                 yield output
         finally:
             del self._generations[request_id]
-            self._media_bytes -= media_bytes
             for fetch in generation.fetches:
                 fetch.cancel()
             if outcome in ("aborted", "error"):
@@ -112,7 +116,8 @@ class LanguageService:
         return str(await self._encode(request_id, work, tally), "utf-8", "replace")
 
     def on_report(self, report: Report) -> None:
-        self._heard_at, self._metrics.load = time.monotonic(), report.load
+        self.heard_at, self._metrics.load = time.monotonic(), report.load
+        self._pool.num_running = report.load.num_running
         for need in report.needs:
             if generation := self._generations.get(need.request_id):
                 # Stands if another request's copy serves it first.
@@ -130,10 +135,11 @@ class LanguageService:
         self._failure = reason
         for generation in self._generations.values():
             generation.events.put_nowait(Unavailable(reason))
+        self.admission.end_all(reason)  # those that are still being read or planned
 
-    def _check_room(self, prompt: Prompt, sampling: Sampling, media_bytes: int) -> None:
-        if self._failure:
-            raise Unavailable(self._failure)
+    def _check_room(self, prompt: Prompt, sampling: Sampling) -> None:
+        if self._failure or self.is_frozen:
+            raise Unavailable(self._failure or FROZEN)
         if not 0 < len(prompt.token_ids) <= self.max_model_len - sampling.max_tokens:
             raise RequestError(
                 f"The prompt has {len(prompt.token_ids)} tokens and {sampling.max_tokens} more are asked for, "
@@ -141,8 +147,6 @@ class LanguageService:
             )
         if len(self._generations) >= self._options.max_queued_requests:
             raise Overloaded(f"{len(self._generations)} requests are in progress, which is this server's limit.")
-        if self._media_bytes and self._media_bytes + media_bytes > self._options.max_queued_bytes:
-            raise Overloaded("The requests in progress hold as much media as this server allows.")
 
     async def _provide(self, need: Need, generation: _Generation) -> None:
         try:

@@ -19,3 +19,7 @@ class Overloaded(Exception):
 
 class Unavailable(Exception):
     """A stage that the request needs is down (HTTP 503)."""
+
+
+class Expired(Exception):
+    """A request has passed its deadline (HTTP 504)."""

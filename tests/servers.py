@@ -87,34 +87,35 @@ def serve(model, *flags, port=None, env=None, wait=True):
 
 
 @contextlib.contextmanager
-def llm(model, *flags, encoders=(), port=None, env=None, wait=True):
+def llm(model, *flags, encoders=(), port=None, env=None, wait=True, prefix=()):
     """Also waits until `encoders` are connected. Name one that is down with an `--encoder` flag instead."""
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     flags = [f"--port={port}", *(f"--encoder={encoder.url}" for encoder in encoders), *flags]
-    with _run("llm", model, flags, env, url, url) as server:
+    with _run("llm", model, flags, env, url, url, prefix) as server:
         if wait:
             server.wait_until(lambda: server.is_ready(len(encoders) or None))
         yield server
 
 
 @contextlib.contextmanager
-def encoder(model, *flags, port=None, env=None, wait=True):
-    url, metrics_port = f"tcp://127.0.0.1:{port or free_port()}", free_port()
+def encoder(model, *flags, port=None, env=None, wait=True, prefix=(), host="127.0.0.1"):
+    """`prefix` is a command that runs the server in its own process, such as `taskset` or `nsenter`."""
+    url, metrics_port = f"tcp://{host}:{port or free_port()}", free_port()
     flags = [f"--bind={url}", f"--metrics-port={metrics_port}", *flags]
-    with _run("encoder", model, flags, env, url, f"http://127.0.0.1:{metrics_port}") as server:
+    with _run("encoder", model, flags, env, url, f"http://{host}:{metrics_port}", prefix) as server:
         if wait:
             server.wait_until(server.is_ready)
         yield server
 
 
 @contextlib.contextmanager
-def _run(command, model, flags, env, url, http_url):
+def _run(command, model, flags, env, url, http_url, prefix=()):
     # The interpreter is for the kernel tests; a server takes the path that its users get.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("EPD_") and k != "TRITON_INTERPRET"}
     with tempfile.TemporaryDirectory(prefix="epd-test-") as folder, open(Path(folder) / "log", "wb") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "epd", command, str(model), *map(str, flags)],
+            [*prefix, sys.executable, "-m", "epd", command, str(model), *map(str, flags)],
             cwd=ROOT,
             env=inherited | {"OMP_NUM_THREADS": "1", "TMPDIR": folder} | (env or {}),
             stdin=subprocess.DEVNULL,

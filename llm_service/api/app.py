@@ -2,7 +2,6 @@
 
 import hmac
 import time
-import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,6 +14,7 @@ from starlette.exceptions import HTTPException
 from llm_service.api.choices import Generation
 from llm_service.api.errors import ApiError, explain
 from llm_service.api.exchange import Exchange, read_body
+from llm_service.api.gate import Gate
 from llm_service.api.options import ApiOptions
 from llm_service.api.prompts import Prompts
 from llm_service.api.replies import ChatReply, CompletionReply, Json, Reply
@@ -40,11 +40,11 @@ class _Routes:
 
     async def chat(self, request: Request) -> Response:
         body = await self._read(request, ChatBody)
-        return Exchange(partial(self._prepare_chat, body), body.stream)
+        return Exchange(partial(self._prepare_chat, request.state.request_id, body), body.stream)
 
     async def completion(self, request: Request) -> Response:
         body = await self._read(request, CompletionBody)
-        return Exchange(partial(self._prepare_completion, body), body.stream)
+        return Exchange(partial(self._prepare_completion, request.state.request_id, body), body.stream)
 
     async def models(self, request: Request) -> Json:
         return {"object": "list", "data": [await self.model(request, self._name)]}
@@ -66,17 +66,17 @@ class _Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._service.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _prepare_chat(self, body: ChatBody) -> Reply:
-        request_id, tally = f"chatcmpl-{uuid.uuid4().hex}", Tally()
-        prompt, transcripts = await self._prompts.chat(request_id, body, tally)
+    async def _prepare_chat(self, request_id: str, body: ChatBody) -> Reply:
+        tally = Tally()
+        prompt, form, transcripts = await self._prompts.chat(request_id, body, tally)
         body.messages.clear()  # their base64 would otherwise be held until the last token
-        sampling = self._rules.resolve(body, len(prompt.token_ids))
-        generation = Generation(self._service, self._tokenizer, request_id, body, [(prompt, sampling)], tally)
+        prompts = [(prompt, self._rules.resolve(body, len(prompt.token_ids), form.grammar))]
+        generation = Generation(self._service, self._tokenizer, request_id, body, prompts, tally, form.new_splitter)
         notes = {"transcripts": transcripts} if transcripts else {}
         return ChatReply(generation, body, self._name, self._tokenizer, notes)
 
-    async def _prepare_completion(self, body: CompletionBody) -> Reply:
-        request_id, tally, prompts = f"cmpl-{uuid.uuid4().hex}", Tally(), []
+    async def _prepare_completion(self, request_id: str, body: CompletionBody) -> Reply:
+        tally, prompts = Tally(), []
         for prompt in await self._prompts.completion(body, tally):
             prompts.append((prompt, self._rules.resolve(body, len(prompt.token_ids))))
             self._rules.check_ids(prompt.token_ids, "prompt")
@@ -85,7 +85,7 @@ class _Routes:
 
     async def _read(self, request: Request, kind: type[B]) -> B:
         self._check_key(request)
-        body = parse(await read_body(request, self._options.max_body_bytes), kind)
+        body = parse(await read_body(request, self._options.max_body_bytes), kind, self._options.max_json_depth)
         self._check_name(body.model or self._name)
         return body
 
@@ -127,6 +127,7 @@ def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     app.get("/health")(routes.health)
     app.get("/ready")(routes.ready)
     app.get("/metrics")(routes.metrics)
+    app.add_middleware(Gate, service.admission, service.registry, options.max_body_bytes)
     for kind in (HTTPException, ApiError, RequestError, Exception):
         app.add_exception_handler(kind, _refuse)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)

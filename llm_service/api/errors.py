@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from fastapi import Response
 
-from protocol.errors import Overloaded, RequestError, Unavailable
+from protocol.errors import Expired, Overloaded, RequestError, Unavailable
 from protocol.units import MediaError
 
 logger = logging.getLogger(__name__)
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
@@ -24,14 +24,14 @@ class ApiError(Exception):
     code: str | None = None
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
         return Response(msgspec.json.encode(self.body()), self.status, _HEADERS.get(self.status), "application/json")
 
 
-def explain(error: Exception) -> ApiError:
+def explain(error: Exception, request_id: str = "A request") -> ApiError:
     """What the client is told. Only messages that were written for people leave the process."""
     match error:
         case ApiError():
@@ -44,5 +44,7 @@ def explain(error: Exception) -> ApiError:
             return ApiError(429, str(error))
         case Unavailable():
             return ApiError(503, str(error))
-    logger.error("A request failed", exc_info=error)
+        case Expired():
+            return ApiError(504, str(error))
+    logger.error("%s failed", request_id, exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.")

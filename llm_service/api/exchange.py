@@ -57,18 +57,19 @@ class Exchange(Response):
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = scope["state"]["request_id"]
         try:
             reply = await self._prepare()
             if self._stream:
                 async with aclosing(reply.chunks()) as chunks:
-                    return await _send_events(await anext(chunks), chunks, send)
+                    return await _send_events(await anext(chunks), chunks, send, request_id)
             response = Response(msgspec.json.encode(await reply.whole()), media_type="application/json")
         except Exception as error:
-            response = explain(error).response()
+            response = explain(error, request_id).response()
         await response(scope, receive, send)
 
 
-async def _send_events(first: Json, rest: AsyncGenerator[Json, None], send: Send) -> None:
+async def _send_events(first: Json, rest: AsyncGenerator[Json, None], send: Send, request_id: str) -> None:
     def event(chunk: Json) -> bytes:
         return b"data: %b\n\n" % msgspec.json.encode(chunk)
 
@@ -79,7 +80,7 @@ async def _send_events(first: Json, rest: AsyncGenerator[Json, None], send: Send
         async for chunk in rest:
             await send({"type": "http.response.body", "body": event(chunk), "more_body": True})
     except Exception as error:
-        ending = event(explain(error).body())
+        ending = event(explain(error, request_id).body())
     await send({"type": "http.response.body", "body": ending})
 
 

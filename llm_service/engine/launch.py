@@ -49,6 +49,10 @@ class EngineProcesses:
                 self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
             self._sockets.append(ours)
 
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
     async def start(self, model: ModelOptions, engine: EngineOptions) -> Ready:
         level = logging.getLogger("llm_service").getEffectiveLevel()
         launch = Launch(model, engine, f"file://{self._folder.name}/rendezvous", level)

@@ -13,6 +13,7 @@ import pytest
 import uvicorn
 from prometheus_client import CollectorRegistry
 
+from llm_service.admission import Admission
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
 from modeling.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ class ScriptedService:
         self.limits = MediaLimits(allowed_media_network=("127.0.0.1",))
         self.processor = load_processor(self.checkpoint, "float32", self.limits)
         self.registry = CollectorRegistry()
+        self.admission = Admission(100, 1 << 30, 600)
         self.play()
 
     def play(self, *steps):
@@ -105,6 +107,14 @@ def image(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def tool(name, **fields):
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+def shaped(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
 def begin(http, **fields):
     """Sends a request, and returns its socket without waiting for an answer."""
     body = json.dumps({"messages": HELLO} | fields)
@@ -132,7 +142,7 @@ def test_a_failure_before_the_first_token_sets_the_status(service, http, stream,
 def test_a_later_failure_is_an_error_event(service, client, n, failure):
     service.play(Output("r", [39]), failure)
     stream = client.chat.completions.create(model="m", messages=HELLO, stream=True, n=n)
-    assert next(stream).choices[0].delta.content == "H"
+    assert next(stream).choices[0].delta.reasoning_content == "H"
     with pytest.raises(openai.APIError, match="It broke"):
         list(stream)
 
@@ -171,9 +181,15 @@ def test_speech_enters_the_prompt_as_text(service, http):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [tool("f"), tool("f")]}, "tools[1].function.name"),
+        ({"tools": [tool("f\n")]}, "tools[0].function.name"),
+        ({"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice"),
+        ({"tools": [tool("f", strict=True, parameters={"not": {"required": ["a"]}})]}, "tools"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": shaped({"type": "array", "uniqueItems": True})}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"temperature": -1}, "temperature"),
         ({"n": 0}, "n"),

@@ -1,0 +1,79 @@
+"""The bounded queue. A request stands in it from the first byte of its body to the last of its answer."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from protocol.errors import Expired, Overloaded, Unavailable
+
+
+@dataclass(slots=True)
+class _Ticket:
+    timer: asyncio.Timeout
+    ending: Exception  # raised when the timer fires
+    num_bytes: int = 0
+
+
+class Admission:
+    def __init__(self, max_requests: int, max_bytes: int, seconds: float) -> None:
+        self._max_requests, self._max_bytes, self._seconds = max_requests, max_bytes, seconds
+        self._tickets: dict[str, _Ticket] = {}
+        self._lock = threading.Lock()  # media is also read on threads
+        self.num_bytes = 0
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._tickets)
+
+    @asynccontextmanager
+    async def admit(self, request_id: str, declared_bytes: int = 0) -> AsyncIterator[None]:
+        """At the deadline the block is cancelled, which stops the request's work in every stage, and `Expired` comes.
+
+        Declared bytes must fit now, but count only as they arrive: a client cannot take room by announcing a size.
+        """
+        if len(self._tickets) >= self._max_requests:
+            raise Overloaded(f"{len(self._tickets)} requests are in progress, which is this server's limit.")
+        self._check(0, declared_bytes)
+        expired = Expired(f"The request did not end within {self._seconds:g} seconds (--request-timeout).")
+        ticket = self._tickets[request_id] = _Ticket(asyncio.timeout(self._seconds), expired)
+        try:
+            async with ticket.timer:
+                yield
+        except TimeoutError:
+            if not ticket.timer.expired():
+                raise
+            raise ticket.ending from None
+        finally:
+            with self._lock:
+                self.num_bytes -= self._tickets.pop(request_id).num_bytes
+
+    def add(self, request_id: str, num_bytes: int) -> None:
+        """Counts bytes that have been read. Raises `Overloaded`."""
+        with self._lock:
+            if ticket := self._tickets.get(request_id):
+                self._resize(ticket, ticket.num_bytes + num_bytes)
+
+    def settle(self, request_id: str, num_bytes: int) -> None:
+        """Counts the sources of a planned prompt in place of the body and files that they came from."""
+        with self._lock:
+            if ticket := self._tickets.get(request_id):
+                self._resize(ticket, num_bytes)
+
+    def end_all(self, reason: str) -> None:
+        for ticket in self._tickets.values():
+            if not ticket.timer.expired():
+                ticket.ending = Unavailable(reason)
+                ticket.timer.reschedule(0)
+
+    def _resize(self, ticket: _Ticket, num_bytes: int) -> None:
+        self._check(ticket.num_bytes, num_bytes)
+        self.num_bytes += num_bytes - ticket.num_bytes
+        ticket.num_bytes = num_bytes
+
+    def _check(self, held: int, wanted: int) -> None:
+        """A request that is alone always fits, or it could be told to try again for ever."""
+        others = self.num_bytes - held
+        if others and wanted > held and others + wanted > self._max_bytes:
+            raise Overloaded("The requests in progress hold as many bytes as this server allows.")
