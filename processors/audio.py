@@ -7,13 +7,17 @@ import av
 import numpy as np
 import soxr
 from av.container import InputContainer
+from av.stream import Disposition
 from numpy.typing import NDArray
 
-from processors.container import open_container, read_packets
+from processors.container import open_container, read_packets, surely_longer
 from processors.options import MediaLimits
 from protocol.units import MediaError
 
 Wave = NDArray[np.float32]
+
+MAX_DENSITY = 8 * 48_000  # samples a second over all channels; denser sound has a shorter limit
+SHARES = {"FC": 4, "FL": 2, "FR": 2}  # of the mix, against 1 for any other channel: films speak from the centre
 
 
 def decode_recording(data: bytes, rate: int, limits: MediaLimits) -> Wave:
@@ -29,19 +33,29 @@ def decode_track(data: bytes, rate: int, limits: MediaLimits) -> Wave:
     with open_container(data, "audio", limits.max_image_pixels) as container:
         if not container.streams.audio:
             return np.empty(0, np.float32)
-        stream = container.streams.best("audio") or container.streams.audio[0]
-        if stream.codec_context is None or stream.time_base is None:
+        # A phone may record spatial sound, in a codec of its own, beside the stereo track.
+        if not (streams := [stream for stream in container.streams.audio if stream.codec_context]):
             raise MediaError("The sound is in a codec that cannot be decoded.")
-        index, tick, seconds = stream.index, float(stream.time_base), 0.0
+        stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+        density = stream.codec_context.sample_rate * stream.codec_context.channels
+        longest = limits.max_audio_seconds / max(1, density / MAX_DENSITY)
+        too_long = f"The sound is longer than {longest:g} seconds (--max-audio-seconds)."
+        if surely_longer(data, stream, longest + 1, limits.max_image_pixels):
+            raise MediaError(too_long)
+        index, tick, seconds = stream.index, float(stream.time_base or 0), 0.0
         for packet in read_packets(container, stream):
             seconds += (packet.duration or 0) * tick
-            _check_length(seconds - 1, limits)  # packets include the codec's padding
+            if seconds > longest + 1:  # packets include the codec's padding
+                raise MediaError(too_long)
+        if container.format.name == "flac" and seconds < (stream.duration or 0) * tick - 0.1:
+            raise MediaError("The file is cut short.")
 
     pieces, num_samples = [np.empty(0, np.float32)], 0
     with open_container(data, "audio", limits.max_image_pixels) as container:
         for piece in _resample(_decode(container, index), rate):
             num_samples += len(piece)
-            _check_length(num_samples / rate, limits)
+            if num_samples > longest * rate:
+                raise MediaError(too_long)
             pieces.append(piece)
     wave = np.concatenate(pieces)
     return wave.clip(-1, 1, out=wave)
@@ -57,11 +71,6 @@ def split_at_pauses(wave: Wave, rate: int, max_seconds: int) -> Iterator[Wave]:
         yield wave[:end]
         wave = wave[end:]
     yield wave
-
-
-def _check_length(seconds: float, limits: MediaLimits) -> None:
-    if seconds > limits.max_audio_seconds:
-        raise MediaError(f"The sound is longer than {limits.max_audio_seconds:g} seconds (--max-audio-seconds).")
 
 
 def _decode(container: InputContainer, index: int) -> Iterator[av.AudioFrame]:
@@ -81,12 +90,14 @@ def _resample(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Wave]:
             raise MediaError(f"The sound has a sample rate of {source_rate} Hz, outside 1 to 768 kHz.")
         to_float = av.AudioResampler(format="flt")
         resampler = soxr.ResampleStream(source_rate, rate, 1) if source_rate != rate else None
+        mix = None
         for frame in alike:
+            if mix is None:
+                mix = np.array([SHARES.get(channel.name, 1) for channel in frame.layout.channels], np.float32)
+                mix /= mix.sum()
             for floats in to_float.resample(frame):
-                channels = floats.to_ndarray().reshape(floats.samples, -1)
-                mono: Wave = np.asarray(channels, np.float32) @ np.full(
-                    channels.shape[1], 1 / channels.shape[1], np.float32
-                )
+                mono: Wave = np.frombuffer(floats.planes[0], np.float32, floats.samples * len(mix))
+                mono = mono.reshape(-1, len(mix)) @ mix
                 if not np.isfinite(mono).all():
                     raise MediaError("The sound has samples that are not numbers.")
                 yield resampler.resample_chunk(mono) if resampler else mono

@@ -41,11 +41,12 @@ class Processor:
         limits: MediaLimits,
         markers: dict[Modality, str] | None = None,
         settings: Any = None,
+        tensors: dict[str, str] | None = None,
     ) -> None:
         self.limits = limits
         self.markers = markers or {}  # what the chat template writes for each modality that the model takes
         self.transcribes = "audio" not in self.markers and checkpoint.options.speech_to_text != "none"
-        self.fingerprint: Fingerprint = take_fingerprint(checkpoint, dtype, settings, self.transcribes)
+        self.fingerprint: Fingerprint = take_fingerprint(checkpoint, dtype, settings, tensors or {}, self.transcribes)
         self._plans = Memo[Layout](256, 1 << 30, lambda layout: sum(map(len, layout.sources.values())))
         self._canvases = Memo[Image.Image](8, 128 << 20, lambda image: 4 * image.width * image.height)
         self._readers = Memo[ClipReader](4, 2 << 30, lambda reader: reader.num_bytes)

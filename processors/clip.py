@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import av
 import msgspec
 from av.video.reformatter import VideoReformatter
-from PIL import Image
+from PIL import Image, ImageOps
 
+from processors.colour import to_standard
 from processors.container import decoding
 from processors.image import check_size, to_rgb, turn_upright
 from processors.options import Alpha, MediaLimits
@@ -18,6 +19,7 @@ from protocol.units import MediaError
 CODECS = frozenset(
     {"h264", "hevc", "vp8", "vp9", "av1", "libdav1d", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg", "prores", "gif"}
     | {"h263", "flv", "theora", "wmv1", "wmv2", "wmv3", "vc1", "msmpeg4", "msmpeg4v2", "dnxhd", "ffv1", "png"}
+    | {"rawvideo", "v210", "huffyuv", "ffvhuff", "utvideo", "qtrle", "dvvideo"}
 )
 PASSED_BYTES = 128 << 20  # of frames that a reader holds for units that come out of order
 
@@ -30,14 +32,18 @@ class Track(msgspec.Struct, frozen=True, array_like=True):
     coded_size: Size
     size: Size  # in square pixels, before turning
     orientation: int  # as in EXIF
-    colorspace: int  # a container can state these two where the packets do not
+    colorspace: int  # a container can state these where the packets do not
     color_range: int
+    primaries: int
+    transfer: int
+    pixel_format: str
+    bits_per_pixel: int
 
 
 class Run(msgspec.Struct, array_like=True):
     """Packets in decoding order from a keyframe on, with their timestamps, and the frames wanted from them."""
 
-    packets: list[tuple[int, bytes]]
+    packets: list[tuple[int, memoryview]]
     wanted: list[int]  # ascending
 
 
@@ -95,9 +101,13 @@ class ClipReader:
     def _to_image(self, frame: av.VideoFrame, alpha: Alpha, reformatter: VideoReformatter) -> Image.Image:
         track = self._clip.track
         transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        # Giving the size also covers recordings that change resolution midway.
-        frame = reformatter.reformat(frame, *track.size, format="rgba" if transparent else "rgb24")
-        return turn_upright(to_rgb(Image.fromarray(frame.to_ndarray()), alpha), track.orientation)
+        # A recording can change its size midway, and its shape when the phone is turned: that gets bars.
+        shares = (frame.width / track.coded_size[0], frame.height / track.coded_size[1])
+        fills = [share / max(shares) if min(shares) < 0.95 * max(shares) else 1 for share in shares]
+        size = [max(1, round(length * fill)) for length, fill in zip(track.size, fills, strict=True)]
+        frame = reformatter.reformat(frame, size[0], size[1], format="rgba" if transparent else "rgb24")
+        image = to_rgb(to_standard(Image.fromarray(frame.to_ndarray()), track.primaries, track.transfer), alpha)
+        return turn_upright(image if image.size == track.size else ImageOps.pad(image, track.size), track.orientation)
 
 
 def check_codec(name: str) -> None:
@@ -133,6 +143,7 @@ def _decode_run(track: Track, run: Run, limits: MediaLimits) -> Iterator[av.Vide
     decoder.extradata = track.extradata or None
     decoder.width, decoder.height = track.coded_size
     decoder.reorder_depth = track.reorder_depth
+    decoder.pix_fmt, decoder.bits_per_coded_sample = track.pixel_format, track.bits_per_pixel
     if track.tag:
         decoder.codec_tag = track.tag
     decoder.thread_count = 1  # units are decoded side by side

@@ -2,15 +2,17 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 
 import av
 from av.container import InputContainer
 from av.stream import Stream
 
+from processors.endings import is_cut_short
 from protocol.units import MediaError
 
-DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,ogg,wav,w64,aiff,caf,mp3,aac,flac,amr"
+DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,yuv4mpegpipe,ogg,wav,w64,aiff,caf,mp3,aac,flac,amr"
 NOT_MEDIA = {
     "video": "The data is not an MP4, MOV, WebM, MKV, AVI or GIF video, or it is cut short.",
     "audio": "The data is not a WAV, MP3, FLAC, Ogg, M4A or WebM recording, or it is cut short.",
@@ -26,6 +28,8 @@ def open_container(data: bytes, kind: str, max_pixels: int) -> Iterator[InputCon
     except (av.FFmpegError, OSError, ValueError) as error:
         raise MediaError(NOT_MEDIA[kind]) from error
     with container, decoding(kind):
+        if is_cut_short(data, container.format.name):
+            raise MediaError("The file is cut short.")
         yield container
 
 
@@ -38,6 +42,18 @@ def decoding(kind: str) -> Iterator[None]:
         raise
     except (av.FFmpegError, OSError, ValueError, IndexError, OverflowError) as error:
         raise MediaError(f"The {kind} is damaged, cut short, or in a codec that cannot be decoded.") from error
+
+
+def surely_longer(data: bytes, stream: Stream, seconds: float, max_pixels: int) -> bool:
+    """Spares reading a long file to refuse it. A header proves nothing, so its claim is checked at the file's end."""
+    stated, start = (stream.container.duration or 0) / av.time_base, stream.start_time or 0  # type: ignore[attr-defined]
+    if stated <= seconds or not (tick := stream.time_base):
+        return False
+    with open_container(data, stream.type, max_pixels) as container, suppress(av.FFmpegError):  # seeking may fail
+        stream = container.streams[stream.index]
+        container.seek(start + int(stated / tick), stream=stream)
+        return any(((packet.pts or start) - start) * tick > seconds for packet in islice(container.demux(stream), 1000))
+    return False
 
 
 def read_packets(container: InputContainer, stream: Stream) -> Iterator[av.Packet]:

@@ -2,8 +2,11 @@
 
 import asyncio
 import binascii
+import io
 import ipaddress
 import socket
+import ssl
+import threading
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,6 @@ import httpcore
 import httpx
 
 from processors.options import MediaLimits
-from protocol.errors import SetupError
 from protocol.units import MediaError
 
 Resolver = Callable[[str, int], Awaitable[list[str]]]
@@ -23,16 +25,40 @@ REDIRECTS = (301, 302, 303, 307, 308)
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 INLINE_BYTES = 1 << 16  # a data URL this short decodes faster than a thread wakes
+SLICE = 1 << 20  # letters of base64 at a time, so that none is copied whole and other threads get their turn
 CONNECT_SECONDS = 5  # for each address of a host but its last
 
 
-def decode_base64(text: str) -> bytes:
+class Allowance:
+    """The bytes that one request's media may still take. Its parts are each within the limits, but may be many."""
+
+    def __init__(self, limits: MediaLimits) -> None:
+        self._limit = self._left = limits.max_request_media_bytes
+        self._lock = threading.Lock()
+
+    def take(self, num_bytes: int) -> None:
+        with self._lock:
+            self._left -= num_bytes
+        if self._left < 0:
+            raise MediaError(f"The request's media totals over {self._limit:,} bytes (--max-request-media-bytes).")
+
+
+def decode_base64(text: str, start: int = 0) -> bytes:
     """Takes either alphabet, line breaks and missing padding."""
+    data, letters = io.BytesIO(), b""
     try:
-        letters = text.encode("ascii").translate(URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+        for offset in range(start, len(text), SLICE):
+            letters += text[offset : offset + SLICE].encode("ascii").translate(URL_SAFE, b" \t\r\n")
+            whole = len(letters.rstrip(b"=")) // 4 * 4
+            if b"=" in letters[:whole] or len(letters) - whole > 8:
+                raise ValueError
+            data.write(binascii.a2b_base64(letters[:whole], strict_mode=True))
+            letters = letters[whole:]
+        letters = letters.rstrip(b"=")
+        data.write(binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True))
     except ValueError:
         raise MediaError("The data is not valid base64.") from None
+    return data.getvalue()
 
 
 def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
@@ -55,10 +81,7 @@ class GuardedNetwork(httpcore.AsyncNetworkBackend):
     """Every connection, after a redirect too, goes to an address that was checked, with no second look-up."""
 
     def __init__(self, allowed: tuple[str, ...], resolve: Resolver) -> None:
-        try:
-            self._allowed = [ipaddress.ip_network(network, strict=False) for network in allowed]
-        except ValueError as error:
-            raise SetupError(f"--allowed-media-network: {error}.") from None
+        self._allowed = [ipaddress.ip_network(network, strict=False) for network in allowed]
         self._resolve = resolve
         self._network = httpcore.AnyIOBackend()
 
@@ -80,8 +103,6 @@ class Fetcher:
         self._limits = limits
         folder = limits.allowed_local_media_path
         self._folder = Path(folder).expanduser().resolve() if folder else None
-        if self._folder and not self._folder.is_dir():
-            raise SetupError(f"--allowed-local-media-path: {folder} is not a folder.")
         # A bare pool keeps no cookies between clients, uses no proxy and inflates nothing.
         self._pool = httpcore.AsyncConnectionPool(
             ssl_context=httpx.create_ssl_context(),
@@ -91,24 +112,28 @@ class Fetcher:
             network_backend=GuardedNetwork(limits.allowed_media_network, resolve),
         )
 
-    async def fetch(self, url: str) -> bytes:
-        url = url.strip()
-        scheme = url[:8].partition(":")[0].lower()
+    async def fetch(self, url: str, allowance: Allowance | None = None) -> bytes:
+        allowance = allowance or Allowance(self._limits)
+        scheme = url[:64].lstrip().partition(":")[0].lower()
         if scheme == "data":
-            return self._inline(url) if len(url) < INLINE_BYTES else await asyncio.to_thread(self._inline, url)
+            data = self._inline(url) if len(url) < INLINE_BYTES else await asyncio.to_thread(self._inline, url)
+            allowance.take(len(data))
+            return data
         if scheme == "file":
-            return await asyncio.to_thread(self._read, url)
+            return await asyncio.to_thread(self._read, url.strip(), allowance)
         if scheme not in ("http", "https"):
             raise MediaError("A media URL must start with data:, http://, https:// or file://.")
         try:
             async with asyncio.timeout(self._limits.media_fetch_timeout):
-                return await self._download(httpx.URL(url))
+                return await self._download(httpx.URL(url.strip()), allowance)
         except TimeoutError:
             seconds = self._limits.media_fetch_timeout
             raise MediaError(f"The download took more than {seconds:g} seconds (--media-fetch-timeout).") from None
         except (httpx.InvalidURL, UnicodeError):
             raise MediaError("The URL is not valid.") from None
         except (OSError, httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException) as error:
+            if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in (error, *error.args)):
+                raise MediaError("The URL's host has a certificate that this server does not trust.") from error
             raise MediaError("The URL's host could not be reached, or the download broke off.") from error
 
     async def close(self) -> None:
@@ -120,21 +145,22 @@ class Fetcher:
 
     def _inline(self, url: str) -> bytes:
         # The last comma, since a parameter can hold one (`;codecs=vp8,opus`) and base64 cannot.
-        header, _, payload = url.rpartition(",")
-        if "base64" not in (parameter.strip() for parameter in header.lower().split(";")[1:]):
+        start = url.rfind(",", 0, 1024) + 1
+        if "base64" not in (parameter.strip(" ,") for parameter in url[:start].lower().split(";")[1:]):
             raise MediaError("A data URL must have the form data:TYPE;base64,DATA.")
-        data = decode_base64(unquote(payload))
+        data = decode_base64(unquote(url[start:])) if "%" in url else decode_base64(url, start)
         self._check_size(len(data))
         return data
 
-    def _read(self, url: str) -> bytes:
+    def _read(self, url: str, allowance: Allowance) -> bytes:
         if self._folder is None:
             raise MediaError("This server does not read local files (--allowed-local-media-path).")
         try:
             parts = urlsplit(url)
             path = Path(unquote(parts.path)).resolve()
             if parts.netloc in ("", "localhost") and path.is_relative_to(self._folder) and path.is_file():
-                self._check_size(path.stat().st_size)
+                self._check_size(num_bytes := path.stat().st_size)
+                allowance.take(num_bytes)
                 return path.read_bytes()
         except MediaError:
             raise
@@ -143,7 +169,7 @@ class Fetcher:
         # One message for every cause, so that it does not tell which files exist.
         raise MediaError("The URL names no readable file in the allowed folder.")
 
-    async def _download(self, url: httpx.URL) -> bytes:
+    async def _download(self, url: httpx.URL, allowance: Allowance) -> bytes:
         for _ in range(self._limits.media_fetch_redirects + 1):
             if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
                 raise MediaError("The URL, or one that it redirects to, is not a valid http or https URL.")
@@ -157,9 +183,9 @@ class Fetcher:
                     raise MediaError(f"The URL answered with HTTP status {response.status}.")
                 if (length := headers.get("content-length", "")).isdecimal():
                     self._check_size(int(length))
-                body = bytearray()
+                body = io.BytesIO()
                 async for chunk in response.aiter_stream():
-                    body += chunk
-                    self._check_size(len(body))
-                return bytes(body)
+                    allowance.take(body.write(chunk))
+                    self._check_size(body.tell())
+                return body.getvalue()
         raise MediaError("The URL redirects too many times (--media-fetch-redirects).")

@@ -8,6 +8,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from processors.colour import to_standard
 from processors.options import Alpha, MediaLimits
 from processors.recipes import Size
 from protocol.units import MediaError
@@ -16,6 +17,8 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 Image.MAX_IMAGE_PIXELS = None  # `check_size` applies the server's own limit
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+NOT_AN_IMAGE = "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF image, or it is cut short."
+MAX_SIDE = 65_535  # as in JPEG. Resizing takes memory by the side, however thin the picture is.
 TURNS = {  # by EXIF orientation; from 5 on they swap the sides
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -49,6 +52,8 @@ def check_size(size: Size, limits: MediaLimits) -> None:
             f"The picture is {width} x {height}, over the limit of {limits.max_image_pixels:,} pixels "
             "(--max-image-pixels)."
         )
+    if max(size) > MAX_SIDE:
+        raise MediaError(f"The picture is {width} x {height}, over the limit of {MAX_SIDE:,} pixels on a side.")
 
 
 def upright_size(size: Size, orientation: int) -> Size:
@@ -60,7 +65,7 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def to_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
-    profile = image.info.get("icc_profile")
+    profile, codes = image.info.get("icc_profile"), image.info.get("nclx_profile")
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     opacity = None
@@ -72,6 +77,8 @@ def to_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
         image = _to_srgb(image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB"), profile)
     if image.mode != "RGB":
         image = image.convert("RGB")
+    if codes and not profile:
+        image = to_standard(image, codes["color_primaries"], codes["transfer_characteristics"])
     if opacity is None or alpha == "discard":
         return image
     return Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
@@ -86,7 +93,7 @@ def _open(data: bytes, limits: MediaLimits) -> Iterator[Image.Image]:
     except (MediaError, MemoryError):
         raise
     except UnidentifiedImageError:
-        raise MediaError("The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF image.") from None
+        raise MediaError(NOT_AN_IMAGE) from None
     except Exception as error:  # Pillow's readers raise many kinds of error on damaged files
         raise MediaError("The image is damaged or cut short.") from error
 

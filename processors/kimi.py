@@ -24,7 +24,7 @@ class KimiProcessor(Processor):
             "image": OPENING.format("image") + "<|media_pad|>" + CLOSING,
             "video": checkpoint.config.get("video_placeholder", "<|kimi_k25_video_placeholder|>"),
         }
-        super().__init__(checkpoint, dtype, limits, markers, settings)
+        super().__init__(checkpoint, dtype, limits, markers, settings, {"": r"(vision_tower|mm_projector)\."})
         self._patch: int = settings["patch_size"]
         self._cell: int = self._patch * settings["merge_kernel_size"]  # the pixels along one token's side
         self._max_side: int = self._patch * settings["patch_limit_on_one_side"]

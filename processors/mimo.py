@@ -21,7 +21,7 @@ class MimoProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint, dtype: str, limits: MediaLimits) -> None:
         config = checkpoint.config
         markers: dict[Modality, str] = {}
-        other_files = {}
+        other_files, tensors = {}, {"": r"(visual|audio_encoder|speech_embeddings)\."}
         self._settings = settings = config.get("processor_config") or {}
         if vision := config.get("vision_config"):
             markers["image"] = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -33,13 +33,14 @@ class MimoProcessor(Processor):
         if audio := config.get("audio_config"):
             markers["audio"] = "<|mimo_audio_start|><|audio_pad|><|mimo_audio_end|>"
             other_files["audio"] = checkpoint.json("audio_tokenizer/config.json")
+            tensors["audio_tokenizer/"] = r"encoder\."
             self._rate: int = settings["audio_sampling_rate"]
             self._hop: int = settings["audio_hop_length"]
             self._window: int = settings["audio_nfft"]
             self._segment: int = audio["audio_segment_size"]  # in mel frames
             self._stride: int = settings["audio_stride_size"]
             self._frames_per_row: int = self._stride * settings["audio_avg_pooler"] * audio["group_size"]
-        super().__init__(checkpoint, dtype, limits, markers, other_files)
+        super().__init__(checkpoint, dtype, limits, markers, other_files, tensors if markers else None)
 
     def _plan_image(self, data: bytes, name: bytes, options: MediaOptions) -> Iterator[Piece]:
         least, most = self._settings["image_min_pixels"], self._settings["image_max_pixels"]

@@ -1,9 +1,13 @@
 """What the server allows of media, and what one request asks of it."""
 
+import ipaddress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+
+from protocol.errors import SetupError
 
 Alpha = Literal["white", "discard"]
 
@@ -11,6 +15,7 @@ Alpha = Literal["white", "discard"]
 @dataclass(frozen=True)
 class MediaLimits:
     max_media_bytes: Annotated[int, "The largest media file, however it arrives."] = 1 << 30
+    max_request_media_bytes: Annotated[int, "The most that one request's files and decoded sound may total."] = 4 << 30
     max_image_pixels: Annotated[int, "The most pixels in an image or a video frame, before resizing."] = 128_000_000
     max_video_frames: Annotated[int, "The most frames sampled from a video. Longer ones are sampled more thinly."] = (
         3600
@@ -23,6 +28,20 @@ class MediaLimits:
         tuple[str, ...], "A non-public address or network that media URLs may reach, such as 10.0.0.0/8."
     ] = ()
     allowed_local_media_path: Annotated[str | None, "A folder whose files may be named by file: URLs."] = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith("max_") and not value > 0:
+                raise SetupError(f"--{name.replace('_', '-')} must be above 0.")
+        if self.max_image_pixels >= 1 << 31:
+            raise SetupError(f"--max-image-pixels must be below {1 << 31}.")
+        for network in self.allowed_media_network:
+            try:
+                ipaddress.ip_network(network, strict=False)
+            except ValueError:
+                raise SetupError(f"--allowed-media-network {network} must be like 10.0.0.7 or 10.0.0.0/8.") from None
+        if (folder := self.allowed_local_media_path) and not Path(folder).expanduser().is_dir():
+            raise SetupError(f"--allowed-local-media-path {folder} is not a folder. Create it, or name another.")
 
 
 class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -24,7 +24,8 @@ VIDEO_INTRO = "You are provided the following series of {count} frames from a {d
 class SmolVlmProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint, dtype: str, limits: MediaLimits) -> None:
         settings, config = checkpoint.json("preprocessor_config.json"), checkpoint.config
-        super().__init__(checkpoint, dtype, limits, {"image": "<image>", "video": "<video>"}, settings)
+        tensors = {"": r"model\.(vision_model|connector)\."}
+        super().__init__(checkpoint, dtype, limits, {"image": "<image>", "video": "<video>"}, settings, tensors)
         self._side: int = settings["max_image_size"]["longest_edge"]
         self._longest: int = min(4096, settings["size"]["longest_edge"])
         self._splits: bool = settings.get("do_image_splitting", True)

@@ -13,7 +13,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from processors.clip import Clip, Run, Track, check_codec
-from processors.container import open_container, read_packets
+from processors.container import open_container, read_packets, surely_longer
 from processors.image import check_size, upright_size
 from processors.options import MediaLimits
 from processors.recipes import Size
@@ -21,6 +21,7 @@ from protocol.units import MediaError
 
 ROUNDING = 0.001  # seconds: WebM rounds its timestamps to this
 MAX_RATE = 240  # frames a second over the longest video allowed: bounds the number of packets
+SPARSE_RATE = 10  # the timeline of a video with few, uneven frames is at most this fine
 ORIENTATIONS = {  # the signs in the upper left of a display matrix, to the EXIF orientation
     (-1, 0, 0, 1): 2,
     (-1, 0, 0, -1): 3,
@@ -44,7 +45,7 @@ class Video:
     """A video on an evenly spaced timeline: `frames[i]` is on screen at i / rate seconds."""
 
     track: Track
-    packets: list[tuple[int, bytes]]
+    packets: list[tuple[int, memoryview]]
     frames: list[Frame]
     rate: float
 
@@ -74,22 +75,27 @@ class Video:
 
 def probe_video(data: bytes, limits: MediaLimits) -> Video:
     with open_container(data, "video", limits.max_image_pixels) as container:
-        stream = _main_stream(container)
-        tick = float(stream.time_base or 0)
-        packets: list[tuple[int, bytes]] = []
+        stream = _main_stream(container, limits)
+        if surely_longer(data, stream, limits.max_video_seconds, limits.max_image_pixels):
+            _check_length(math.inf, limits)
+        tick, is_gif = float(stream.time_base or 0), stream.codec_context.name == "gif"
+        packets: list[tuple[int, memoryview]] = []
         keyframes: list[int] = []
         shown: dict[int, Frame] = {}
         track, end = None, (-math.inf, 0)  # the last frame's timestamp and duration
-        following = 0
+        following = shift = 0
         for packet in read_packets(container, stream):
-            time = next(time for time in (packet.pts, packet.dts, following) if time is not None)
-            following = time + (packet.duration or 1)
-            # Every frame of a GIF is drawn over the one before.
-            if packet.is_keyframe and not (keyframes and stream.codec_context.name == "gif"):
+            stated = packet.dts if packet.pts is None else packet.pts
+            time = following if stated is None else stated + shift
+            if packet.is_keyframe and not (keyframes and is_gif):  # a GIF's frames are drawn over one another
+                if keyframes and time <= packets[keyframes[-1]][0] and container.format.name.startswith("mpeg"):
+                    # Broadcast streams are joined end to end, each with a clock of its own.
+                    shift, time = shift + following - time, following
                 keyframes.append(len(packets))
+            following = max(following, time + (packet.duration or 1))
             if not keyframes:
                 continue
-            packets.append((time, bytes(packet)))
+            packets.append((time, _contents(packet, data)))
             if track is None and (decoded := stream.decode(packet)):
                 track = _describe(stream, decoded[0], limits)
             # In an open group of pictures, a frame shown before its keyframe also needs the group before.
@@ -113,17 +119,30 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
         even = np.arange(len(frames)) / rate
         if np.allclose(starts, even, rtol=0, atol=ROUNDING) and abs(duration * rate - len(frames)) < 0.5:
             return Video(track, packets, frames, rate)
-    rate = len(frames) / duration
-    timeline = [frames[bisect_right(starts, index / rate + ROUNDING) - 1] for index in range(len(frames))]
+    # A screen recording has frames only where something changed, and a timeline of as few would step over some.
+    finest = min(SPARSE_RATE, 1 / np.diff([*starts, duration]).min())
+    count = max(len(frames), round(duration * finest))
+    rate = count / duration
+    timeline = [frames[bisect_right(starts, index / rate + ROUNDING) - 1] for index in range(count)]
     return Video(track, packets, timeline, rate)
 
 
-def _main_stream(container: InputContainer) -> av.VideoStream:
+def _contents(packet: av.Packet, data: bytes) -> memoryview:
+    """Where the file holds a packet in one piece, a view of that: most packets of a long video are never needed."""
+    position = packet.pos or 0
+    start = next((at for at in range(position, position + 9) if data.startswith(packet, at)), None)  # type: ignore[arg-type]
+    return memoryview(bytes(packet)) if start is None else memoryview(data)[start : start + packet.size]
+
+
+def _main_stream(container: InputContainer, limits: MediaLimits) -> av.VideoStream:
     streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
     if not streams:
         raise MediaError("The file has no picture. Send sound as an audio part.")
     stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
     check_codec(stream.codec_context.name if stream.codec_context else "")
+    decoder = stream.codec_context
+    check_size((decoder.width or 1, decoder.height or 1), limits)
+    decoder.options = {"max_pixels": str(limits.max_image_pixels)}
     return stream
 
 
@@ -146,6 +165,10 @@ def _describe(stream: av.VideoStream, frame: av.VideoFrame, limits: MediaLimits)
         orientation,
         frame.colorspace,
         frame.color_range,
+        decoder.color_primaries,
+        decoder.color_trc,
+        frame.format.name,
+        decoder.bits_per_coded_sample,
     )
 
 

@@ -39,19 +39,51 @@ def save(image, format, **options):
     return buffer.getvalue()
 
 
-def make_video(format, codec, options=None, count=60, rate=10, pix_fmt="yuv420p", muxer=None, prepare=None):
+def make_video(
+    format, codec, options=None, count=60, rate=10, pix_fmt="yuv420p", muxer=None, prepare=None, size=(64, 48)
+):
     """A moving texture, so that every frame differs from its neighbours."""
-    texture = np.random.default_rng(0).integers(0, 255, (12, 16 + count, 3), np.uint8).repeat(4, 0).repeat(4, 1)
+    width, height = size
+    texture = np.random.default_rng(0).integers(0, 255, (height // 4 + 1, width // 4 + count, 3), np.uint8)
+    texture = texture.repeat(4, 0).repeat(4, 1)[:height]
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=format, options=muxer or {}) as container:
         stream = container.add_stream(codec, rate=Fraction(rate), options=options or {})
-        stream.width, stream.height, stream.pix_fmt = 64, 48, pix_fmt
+        stream.width, stream.height, stream.pix_fmt = width, height, pix_fmt
         if prepare:
             prepare(stream)
         for index in range(count):
-            frame = av.VideoFrame.from_ndarray(texture[:, 2 * index : 2 * index + 64].copy(), "rgb24")
+            frame = av.VideoFrame.from_ndarray(texture[:, 2 * index : 2 * index + width].copy(), "rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    return buffer.getvalue()
+
+
+def make_sound(format, codec, channels, layout="mono", rate=48_000, muxer=None):
+    """`channels` is [channels, samples], in -1 to 1."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=format, options=muxer or {}) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.asarray(channels, np.float32).T.reshape(1, -1).copy(), "flt", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return buffer.getvalue()
+
+
+def repeat(data, times, format="mp4"):
+    """A long file at no cost in encoding: the first stream's packets, again and again."""
+    buffer = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format=format) as container:
+        stream = container.add_stream_from_template(source.streams[0])
+        packets = [packet for packet in source.demux(source.streams[0]) if packet.size]
+        length = sum(packet.duration for packet in packets)
+        for shift in range(0, times * length, length):
+            for packet in packets:
+                copy = av.Packet(packet)
+                copy.pts, copy.dts, copy.duration = packet.pts + shift, packet.dts + shift, packet.duration
+                copy.stream, copy.time_base, copy.is_keyframe = stream, packet.time_base, packet.is_keyframe
+                container.mux(copy)
     return buffer.getvalue()
 
 

@@ -1,8 +1,12 @@
+import re
 import shutil
+from functools import cache
 
 import msgspec
 import numpy as np
 import pytest
+from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
@@ -11,22 +15,57 @@ from processors.base import Processor
 from processors.memo import Memo
 from processors.options import MediaLimits
 from protocol.units import MediaError
-from tests.paths import KIMI, MEDIA
-from tests.processors.media import MODELS, load_all, make_processor, plan, units_of
+from tests.paths import KIMI, MEDIA, SMOLVLM
+from tests.processors.media import MODELS, load_all, make_processor, make_video, plan, repeat, save, units_of
 
 
 def test_the_fingerprint_follows_the_model_and_not_its_path(tmp_path):
-    for name in ("config.json", "preprocessor_config.json"):
-        shutil.copy(KIMI / name, tmp_path)
-    assert make_processor(tmp_path).fingerprint == make_processor("kimi").fingerprint
-    settings = tmp_path / "preprocessor_config.json"
+    resized, tuned = (shutil.copytree(KIMI, tmp_path / name) for name in ("resized", "tuned"))
+    assert make_processor(resized).fingerprint == make_processor("kimi").fingerprint
+    settings = resized / "preprocessor_config.json"
     settings.write_text(settings.read_text().replace("0.5", "0.4"))
-    commits = [shutil.copytree(KIMI, tmp_path / "snapshots" / commit) for commit in ("a" * 40, "b" * 40)]
+    tensors = load_file(shard := tuned / "model-00006-of-000006.safetensors")
+    name = min(tensors)
+    save_file(tensors | {name: tensors[name] + 1}, shard)
     changes = [{}, {"dtype": "bfloat16"}, {"load_format": "dummy"}, {"hf_overrides": '{"pad_token_id": 1}'}]
     changes += [{"speech_to_text": name} for name in ("none", "openai/whisper-tiny")]
-    processors = [*map(make_processor, (tmp_path, *commits)), *(make_processor("kimi", **kw) for kw in changes)]
+    processors = [*map(make_processor, (resized, tuned)), *(make_processor("kimi", **kw) for kw in changes)]
     assert len({processor.fingerprint for processor in processors}) == len(processors)
     assert len({units_of(plan(each, "image", MEDIA / "card.png"))[0].key for each in processors}) == len(processors)
+
+
+def test_a_folder_pairs_with_the_hub_model_that_it_was_copied_from(tmp_path):
+    expected = make_processor("smolvlm").fingerprint
+    for path in Checkpoint(ModelOptions(model=SMOLVLM)).file("config.json").parent.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    assert make_processor(tmp_path).fingerprint == expected
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_48_megapixel_photo_arrives_upright(family):
+    processor = make_processor(family)
+    whole = load_all(processor, plan(processor, "image", large_photo(), max_pixels=512 * 512))[-1].frames[0]
+    assert family == "smolvlm" or whole.shape[0] > whole.shape[1]
+    assert whole[2, -3].tolist() == pytest.approx([255, 0, 0], abs=8) and whole[-3, 2].max() < 8
+
+
+@cache
+def large_photo():
+    """Stored with red at the top left, and shown a quarter turn clockwise."""
+    stored, exif = Image.new("RGB", (8064, 6048)), Image.Exif()
+    stored.paste("red", (0, 0, 4032, 3024))
+    exif[0x0112] = 6
+    return save(stored, "JPEG", exif=exif)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_ten_minutes_cost_only_the_frames_sampled(family):
+    processor, second = make_processor(family), make_video("mp4", "libx264", count=10, size=(320, 180))
+    short, long = (plan(processor, "video", repeat(second, seconds), max_frames=8) for seconds in (60, 600))
+    assert all(sum(map(len, layout.sources.values())) < 9 * len(second) for layout in (short, long))
+    assert sum(len(pixels.frames) for pixels in load_all(processor, long)) == 8
+    labels = " ".join(piece for piece in long.pieces if isinstance(piece, str))
+    assert max(re.findall(r"0\d:\d\d", labels.replace("00:0", "0"))) > "05:00"
 
 
 @pytest.mark.parametrize("family", MODELS)

@@ -3,13 +3,19 @@
 import asyncio
 import base64
 import ipaddress
+import ssl
+import subprocess
+import textwrap
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from processors.fetch import Fetcher, is_public
+from processors.fetch import Fetcher, decode_base64, is_public
 from processors.options import MediaLimits
 from protocol.units import MediaError
 
@@ -35,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(DATA)
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(OSError):
             super().handle()
 
     def log_message(self, *arguments):
@@ -87,6 +93,32 @@ def test_what_is_not_base64_or_a_url_is_refused(url):
         fetch(url)
 
 
+@given(st.binary(max_size=40), st.integers(1, 9), st.booleans())
+def test_base64_is_the_same_however_it_is_sliced(data, size, padded):
+    text = "\r\n".join(textwrap.wrap(base64.b64encode(data).decode(), 7)).rstrip("" if padded else "=")
+    with mock.patch("processors.fetch.SLICE", size):
+        assert decode_base64(text) == data
+        with pytest.raises(MediaError):
+            decode_base64(f"QQ=={text}QUFB")
+
+
+def test_https_checks_the_certificate_against_the_name(server, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=media.test -days 2"
+    names = ["-addext", "subjectAltName=DNS:media.test"]
+    subprocess.run([*request.split(), *names, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server.get_request = lambda: (context.wrap_socket((pair := server.socket.accept())[0], server_side=True), pair[1])
+    url = server.url.replace("http", "https") + "/moved"
+    with pytest.raises(MediaError, match="certificate"):
+        fetch(url, **OWN)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert fetch(url, **OWN) == [DATA]
+    with pytest.raises(MediaError, match="certificate"):
+        fetch(url.replace("media.test", "misnamed.test"), **OWN)
+
+
 def test_a_private_address_is_never_contacted_by_default(server):
     with pytest.raises(MediaError, match="not public"):
         fetch(f"{server.url}/file")
@@ -108,6 +140,7 @@ def test_downloads_share_a_connection_and_follow_redirects(server):
         ("/short", {}, "broke off"),
         ("/stalled", {"media_fetch_timeout": 0.2}, "--media-fetch-timeout"),
         ("/file", {"max_media_bytes": 100}, "--max-media-bytes"),
+        ("/file", {"max_request_media_bytes": 100}, "--max-request-media-bytes"),
         ("/unsized", {"max_media_bytes": 100}, "--max-media-bytes"),
     ],
 )

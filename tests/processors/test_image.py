@@ -6,6 +6,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from processors.image import decode_image, probe_image
 from processors.options import MediaLimits
+from protocol.units import MediaError
 from tests.paths import MEDIA
 from tests.processors.media import save
 
@@ -28,6 +29,18 @@ def test_every_orientation_is_applied_once(format, orientation):
     )
     assert probe_image(data, LIMITS) == expected.size
     assert np.abs(decode(data) - np.asarray(expected, float)).mean() < 4
+
+
+def test_wide_colours_named_by_a_heic_container_are_converted():
+    # CSS Color 4 gives sRGB's red as display-p3(0.9175, 0.2003, 0.1387).
+    tags = {"color_primaries": 12, "transfer_characteristics": 13, "matrix_coefficients": 6, "full_range_flag": 1}
+    data = save(Image.new("RGB", (64, 64), (234, 51, 35)), "HEIF", quality=-1, chroma=444, **tags)
+    assert decode(data)[9, 9].tolist() == pytest.approx([255, 0, 0], abs=14)
+
+
+def test_a_side_is_limited_however_few_the_pixels():
+    with pytest.raises(MediaError, match="on a side"):
+        probe_image(save(Image.new("1", (3_000_000, 1)), "PNG"), LIMITS)
 
 
 def test_probing_does_not_decode(monkeypatch):

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from transformers.audio_utils import mel_filter_bank
 
 from processors.layout import Rows
+from processors.options import MediaLimits
 from protocol.units import MediaError
 from tests.paths import MEDIA, MIMO, MIMO_CHECKPOINT
 from tests.processors.media import decode_plainly, load_all, make_processor, plan, save, units_of
@@ -76,6 +77,28 @@ def test_a_sound_track_is_dealt_out_in_order(processor):
     assert [sum(rows.count for rows in run) for run in runs] == [8, 9, 9, 5]
     used = [(rows.unit, rows.offset + row) for run in runs for rows in run for row in range(rows.count)]
     assert used == [(unit, row) for unit in units_of(layout, "audio") for row in range(unit.num_rows)]
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"),
+    [
+        (0, "00:00 V 8 00:01 V 9 00:02 V 9 00:04 V 5"),
+        (2, "00:00 V V 17 00:02 V 9 00:04 V 5"),
+        (-1, "00:00 V V V V 31"),
+    ],
+)
+def test_pairs_share_a_label_and_a_run_of_sound_as_the_config_says(length, expected):
+    overrides = json.dumps({"processor_config": {"video_audio_interleave_length": length}})
+    pieces, words = plan(make_processor("mimo", hf_overrides=overrides), "video", MIMO / "inputs/talk.mov").pieces, []
+    for kind, run in groupby(pieces, lambda piece: getattr(piece, "modality", type(piece))):
+        if kind is not int:
+            words.append("V" if kind == "video" else str(sum(r.count for r in run)) if kind == "audio" else next(run))
+    assert " ".join(words) == expected
+
+
+def test_a_sound_track_is_held_to_the_limit():
+    with pytest.raises(MediaError, match="--max-audio-seconds"):
+        plan(make_processor("mimo", MediaLimits(max_audio_seconds=1)), "video", MEDIA / "phone_rotated.mov")
 
 
 def test_a_sound_track_can_be_left_out(processor):

@@ -1,15 +1,25 @@
 import io
+import json
+from fractions import Fraction
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+from transformers.models.smolvlm.processing_smolvlm import SmolVLMProcessor
+from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoProcessor
+from transformers.video_utils import VideoMetadata
 
 from processors import base
 from protocol.units import MediaError
 from tests.paths import MEDIA, SMOLVLM
-from tests.processors.media import load_all, make_processor, plan, save, units_of
+from tests.processors.media import decode_plainly, load_all, make_processor, make_video, plan, save, units_of
+
+FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
 @pytest.fixture(scope="module")
@@ -66,13 +76,22 @@ def test_tiles_share_one_decode(monkeypatch):
     assert len(calls) == 1
 
 
-def test_video_text(processor):
-    frame = "<fake_token_around_image><global-img>" + "<image>" * 64 + "<fake_token_around_image>"
-    assert text_of(plan(processor, "video", MEDIA / "clip.mp4")) == (
-        "You are provided the following series of four frames from a 0:00:04 [H:MM:SS] video.\n"
-        + "".join(f"\nFrame from 00:0{second}:{frame}" for second in range(4))
-        + "\n\n"
-    )
+@pytest.mark.parametrize(("count", "rate"), [(1, 30), (25, 10), (100, Fraction(30_000, 1001)), (330, 5), (400, 3)])
+def test_video_frames_and_text_equal_transformers(processor, count, rate):
+    """Its two classes need torchvision, so their methods are called on stand-ins."""
+    data = make_video("mp4", "libx264", {"preset": "ultrafast"}, count, rate)
+    metadata = VideoMetadata(count, float(rate), duration=float(count / rate))
+    sampling = json.loads(Path(hf_hub_download(SMOLVLM, "preprocessor_config.json")).read_text())["video_sampling"]
+    indices = SmolVLMVideoProcessor.sample_frames(None, metadata, sampling["max_frames"], sampling["fps"])
+    metadata.frames_indices = indices
+    tokens = SimpleNamespace(image_token="<image>", fake_image_token=FENCE, global_image_token=WHOLE, image_seq_len=64)
+    inputs = {"pixel_values": np.empty((1, len(indices))), "video_metadata": [metadata]}
+    layout = plan(processor, "video", data)
+    assert text_of(layout) == SmolVLMProcessor.replace_video_token(tokens, inputs, 0)
+    frames, units = decode_plainly(data), units_of(layout)
+    for index, unit in list(zip(indices, units, strict=True))[::9]:
+        expected = Image.fromarray(frames[index][1]).resize((512, 512), Image.Resampling.LANCZOS)
+        np.testing.assert_array_equal(processor.load(unit, layout.sources[unit.source]).frames[0], expected)
 
 
 @pytest.mark.parametrize("options", [{"min_pixels": 1000}, {"max_pixels": 1000}, {"use_audio_in_video": True}])

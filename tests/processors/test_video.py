@@ -1,6 +1,8 @@
+import io
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from processors.clip import ClipReader
 from processors.options import MediaLimits
 from processors.video import probe_video
 from protocol.units import MediaError
-from tests.processors.media import decode_plainly, make_video
+from tests.processors.media import decode_plainly, make_video, repeat
 
 LIMITS = MediaLimits()
 OPEN_H264 = {"x264-params": "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0:open-gop=1"}
@@ -28,6 +30,13 @@ KINDS = {
     "MPEG-2": ("mpegts", "mpeg2video", {"g": "12", "bf": "2"}),
     "Motion JPEG": ("avi", "mjpeg", {}, 20, 10, "yuvj420p"),
     "ProRes": ("mov", "prores", {}, 20, 10, "yuv422p10le"),
+    "uncompressed AVI": ("avi", "rawvideo", {}, 6, 10, "bgr24"),
+    "uncompressed MOV": ("mov", "rawvideo", {}, 6, 10, "uyvy422"),
+    "Y4M": ("yuv4mpegpipe", "rawvideo", {}, 6),
+    "v210": ("mov", "v210", {}, 6, 10, "yuv422p10le"),
+    "HuffYUV": ("avi", "huffyuv", {}, 6, 10, "yuv422p"),
+    "QuickTime Animation": ("mov", "qtrle", {}, 20, 10, "rgb24"),
+    "odd sides": ("webm", "libvpx", {"g": "4"}, 8, 10, "yuv420p", None, None, (67, 35)),
     "GIF": ("gif", "gif", {}, 20, 10, "rgb8"),
 }
 
@@ -88,6 +97,77 @@ def test_the_display_matrix_is_applied(turns, mirrored):
 def test_wide_pixels_are_made_square():
     video = probe_video(make_video("mp4", "libx264", {"x264-params": "sar=2/1"}, count=1), LIMITS)
     assert video.size == read(video, [[0]])[0][0].size == (128, 48)
+
+
+def test_joined_streams_follow_one_another_and_a_new_shape_gets_bars():
+    parts = [make_video("mpegts", "libx264", count=10, size=size) for size in ((64, 48), (128, 96), (24, 48))]
+    video = probe_video(b"".join(parts), LIMITS)
+    assert (len(video.frames), video.rate) == (30, 10)
+    first, larger, narrow = (np.asarray(frames[0], float) for frames in read(video, [[5], [15], [25]]))
+    expected = [decode_plainly(part)[5][1] for part in parts]
+    np.testing.assert_array_equal(first, expected[0])
+    brightness = [0.299, 0.587, 0.114]  # halving loses colours this fine
+    assert np.abs((larger - expected[1].reshape(48, 2, 64, 2, 3).mean((1, 3))) @ brightness).mean() < 16
+    np.testing.assert_array_equal(narrow, np.pad(expected[2], ((0, 0), (20, 20), (0, 0))))
+
+
+def flat_video(frames, codec="libx264", pix_fmt="yuv420p", options=None):
+    """Each (start, end, planes) is one frame of even Y, U and V, with times in seconds."""
+    with av.open(buffer := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream(codec, rate=1, options=options or {"bf": "0"})
+        stream.width, stream.height, stream.pix_fmt = 64, 64, pix_fmt
+        packets = []
+        for start, _, values in frames:
+            frame = av.VideoFrame(64, 64, pix_fmt)
+            for plane, value in zip(frame.planes, values, strict=True):
+                np.frombuffer(plane, np.uint16 if "10" in pix_fmt else np.uint8)[:] = value
+            frame.pts = start
+            packets += stream.encode(frame)
+        for packet, (start, end, _) in zip(packets + stream.encode(None), frames, strict=True):
+            packet.duration = end - start
+            container.mux(packet)
+    return buffer.getvalue()
+
+
+def test_a_slide_show_is_sampled_by_time():
+    video = probe_video(flat_video([(0, 1, (16, 128, 128)), (1, 2, (126, 128, 128)), (2, 20, (235, 128, 128))]), LIMITS)
+    groups = [[int(second * video.rate)] for second in (0, 1, 2, 19)]
+    assert [frames[0].getpixel((0, 0))[0] for frames in read(video, groups)] == pytest.approx([0, 128, 255, 255], abs=2)
+
+
+@pytest.mark.parametrize(("transfer", "white", "red"), [("arib-std-b67", 0.75, 0.6), ("smpte2084", 0.58, 0.5)])
+def test_hdr_is_shown_as_on_a_standard_screen(transfer, white, red):
+    """BT.2408 puts a grey card of 26 nits at 38% in both systems, and paper of 203 nits at 75% or 58%."""
+    greys = [(64 + round(876 * level), 512, 512) for level in (0, 0.38, white, 1)]
+    pure_red = (64 + round(876 * 0.2627 * red), 512 - round(896 * 0.1396 * red), 512 + round(896 * 0.5 * red))
+    tags = f"transfer={transfer}:colorprim=bt2020:colormatrix=bt2020nc:bframes=0:log-level=none:pools=none:lossless=1"
+    frames = [(second, second + 1, values) for second, values in enumerate([*greys, pure_red])]
+    video = probe_video(flat_video(frames, "libx265", "yuv420p10le", {"x265-params": tags}), LIMITS)
+    black, card, paper, sun, red = (frames[0].getpixel((9, 9)) for frames in read(video, [[n] for n in range(5)]))
+    assert max(black) <= 2 and card == pytest.approx([100] * 3, abs=4)  # 26/203 in sRGB
+    assert 240 <= min(paper) < 252 <= min(sun)
+    assert red[0] > 190 and max(red[1:]) < 8
+
+
+def test_planning_copies_no_packet():
+    for format in ("mp4", "matroska", "avi"):
+        data = make_video(format, "mpeg4")
+        assert all(packet.obj is data for _, packet in probe_video(data, LIMITS).packets)
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_a_long_video_is_refused_without_being_read(format, monkeypatch):
+    data = repeat(make_video("mp4", "libx264", count=10, rate=1), 800, format)
+    monkeypatch.delattr("processors.video.read_packets")
+    with pytest.raises(MediaError, match="--max-video-seconds"):
+        probe_video(data, LIMITS)
+
+
+def test_a_header_that_overstates_the_length_is_not_believed():
+    data = bytearray(make_video("matroska", "libx264"))
+    start = data.index(b"\x44\x89\x88") + 3  # the duration, in milliseconds
+    data[start : start + 8] = np.array(1e8, ">f8").tobytes()
+    assert len(probe_video(bytes(data), LIMITS).frames) == 60
 
 
 def test_an_upload_cut_off_after_its_index_is_refused():
