@@ -1,0 +1,105 @@
+{{/* The pod spec of any stage. Takes a list: the root context and the stage. */}}
+{{- define "epd.pod" -}}
+{{- $root := first . }}
+{{- $stage := last . }}
+{{- $values := $root.Values }}
+{{- $own := get $values $stage -}}
+# Service links would turn a Service named `epd` into settings, such as EPD_PORT=tcp://10.0.0.1:80.
+enableServiceLinks: false
+automountServiceAccountToken: false
+terminationGracePeriodSeconds: 40
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+containers:
+  - name: {{ $stage }}
+    image: {{ required "Set `image` to an image built from the Dockerfile." $values.image | quote }}
+    imagePullPolicy: {{ $values.imagePullPolicy }}
+    args:
+      - {{ $stage }}
+      {{- with $values.model }}
+      - {{ quote . }}
+      {{- end }}
+      {{- if eq $stage "llm" }}
+      - --host=0.0.0.0
+      - --port=8000
+      {{- else }}
+      - --bind=tcp://0.0.0.0:5555
+      - --metrics-port=8000
+      {{- end }}
+      {{- range get (include "epd.stages" . | fromYaml) $stage }}
+      {{- if (get $values .).enabled }}
+      - --{{ . }}=tcp://{{ include "epd.name" (list $root .) }}.{{ $root.Release.Namespace }}.svc:5555
+      {{- end }}
+      {{- end }}
+      - --shared-key-file=/run/epd/key
+      {{- if $values.encrypt }}
+      - --encrypt
+      {{- end }}
+      {{- range concat $values.args $own.args }}
+      - {{ quote . }}
+      {{- end }}
+    env: {{ toJson $values.env }}
+    ports:
+      - {name: http, containerPort: 8000}
+      {{- if ne $stage "llm" }}
+      - {name: zmq, containerPort: 5555}
+      {{- end }}
+    startupProbe:
+      httpGet: {path: /health, port: http}
+      periodSeconds: 5
+      timeoutSeconds: 5
+      failureThreshold: {{ max 1 (div $values.startupSeconds 5) }}
+    livenessProbe:
+      httpGet: {path: /health, port: http}
+      periodSeconds: 10
+      timeoutSeconds: 5
+      failureThreshold: 6
+    readinessProbe:
+      httpGet: {path: /ready, port: http}
+      periodSeconds: 5
+      timeoutSeconds: 5
+    {{- if eq $stage "llm" }}
+    # Requests still arrive for a moment after a pod leaves its Service. A worker tells its callers itself.
+    lifecycle:
+      preStop:
+        exec: {command: [sleep, "5"]}
+    {{- end }}
+    {{- $gpus := ternary (dict "limits" (dict $values.gpuResource $own.gpus)) dict (gt (int $own.gpus) 0) }}
+    resources: {{ merge $gpus $own.resources | toJson }}
+    securityContext:
+      allowPrivilegeEscalation: false
+      capabilities: {drop: [ALL]}
+    volumeMounts:
+      - {name: key, mountPath: /run/epd, readOnly: true}
+      - {name: cache, mountPath: /cache}
+      - {name: shm, mountPath: /dev/shm}
+      {{- range $values.volumeMounts }}
+      - {{ toJson . }}
+      {{- end }}
+volumes:
+  - name: key
+    secret:
+      secretName: {{ $values.existingSecret | default (include "epd.name" (list $root "key")) }}
+      defaultMode: 0440
+  - name: cache
+    {{- if or $values.cache.existingClaim $values.cache.size }}
+    persistentVolumeClaim:
+      claimName: {{ $values.cache.existingClaim | default (include "epd.name" (list $root "cache")) }}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+  # Ranks talk through shared memory, of which a container has 64 MB.
+  - name: shm
+    emptyDir: {medium: Memory}
+  {{- range $values.volumes }}
+  - {{ toJson . }}
+  {{- end }}
+{{- with $own.pod }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
