@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from modeling.checkpoint import Checkpoint
+from processors.dialects import DIALECTS, PLAIN, adapt, parts_of
 from processors.layout import Layout, Prompt, Rows, Work
 from processors.template import ChatTemplate, Message
 from processors.tokenizer import BREAK, any_of, load_tokenizer
@@ -34,8 +35,12 @@ class PromptBuilder:
         self._marker = re.compile(f"({any_of(self._markers.values())})")
         self._guard = _Guard({*self.tokenizer.controls, *(marker.strip() for marker in self._markers.values())})
         # Templates drop what they do not understand without a word, so ask this one what it can write.
-        self._takes_strings = template.writes("A probe.", "A probe.")
-        self._written = {kind for kind, marker in self._markers.items() if template.writes([{"type": kind}], marker)}
+        self._takes_strings = template.writes("A probe.", _turn_of("user", "A probe."))
+        self._written = {k for k, m in self._markers.items() if template.writes(m, _turn_of("user", [{"type": k}]))}
+        hello = self._turn(_turn_of("user", "Hello."))
+        self._takes_late_system = template.writes("A probe.", hello, self._turn(_turn_of("system", "A probe.")))
+        knows_tools = template.writes("a_probe", hello, tools=[{"type": "function", "function": {"name": "a_probe"}}])
+        self.dialect = checkpoint.family.name if knows_tools and checkpoint.family.name in DIALECTS else PLAIN
 
     def build(
         self,
@@ -46,8 +51,12 @@ class PromptBuilder:
     ) -> Prompt:
         """`messages` are in OpenAI's form, and `layouts` has one entry for each of their media parts, in order."""
         media = list(media_parts(messages))
-        turns = [self._turn(message) for message in messages]
-        text = self._template.render(turns, self._guard(tools), self._guard(template_kwargs))
+        chat = adapt(self.dialect, messages, tools, template_kwargs or {})
+        turns = [self._turn(message) for message in chat.messages]
+        for turn in turns[1:]:
+            if turn["role"] == "system" and not self._takes_late_system:
+                turn["role"] = "user"
+        text = self._template.render(turns, self._guard(chat.tools), self._guard(chat.variables))
         split = self._marker.split(text)
         if split[1::2] != [self._markers[modality] for _, modality, _ in media]:
             raise RequestError("The model's chat template has no place for media in one of these turns.", "messages")
@@ -70,20 +79,22 @@ class PromptBuilder:
     def _turn(self, message: Message) -> Message:
         # A null field would be printed as "None".
         turn = {k: self._guard(v) for k, v in message.items() if v is not None and k != "content"}
-        content = message.get("content") or ""
-        given = [{"type": "text", "text": content}] if isinstance(content, str) else content
 
         # Runs of text become one part, because some templates read only the first.
         parts: list[Message] = []
-        for kind, group in groupby(map(self._part, given), key=lambda part: part["type"]):
+        for kind, group in groupby(map(self._part, parts_of(message)), key=lambda part: part["type"]):
             run = list(group)
             parts += [{"type": kind, "text": "".join(part["text"] for part in run)}] if kind == "text" else run
+        if turn["role"] == "tool" and "name" in turn:  # MiniMax-M1 looks for it in the parts
+            parts = [part | {"name": turn["name"]} for part in parts]
         as_string = self._takes_strings and len(parts) == 1 and parts[0]["type"] == "text"
         return turn | {"content": parts[0]["text"] if as_string else parts}
 
     def _part(self, part: Message) -> Message:
         if part["type"] == "text":
             return {"type": "text", "text": self._guard(part["text"])}
+        if part["type"] == "markup":
+            return part | {"type": "text"}
         modality = PART_MODALITIES[part["type"]]
         return {"type": modality} if modality in self._written else {"type": "text", "text": self._markers[modality]}
 
@@ -95,6 +106,10 @@ def media_parts(messages: Sequence[Message]) -> Iterator[tuple[str, Modality, Me
         for j, part in enumerate(content if isinstance(content, list) else ()):
             if part["type"] != "text":
                 yield f"messages[{i}].content[{j}]", PART_MODALITIES[part["type"]], part
+
+
+def _turn_of(role: str, content: str | list[Message]) -> Message:
+    return {"role": role, "content": content}
 
 
 def _place(prompt: Prompt, rows: Rows, work: Work) -> None:

@@ -41,10 +41,9 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError):
             raise RequestError("The model's chat template cannot render these messages.", "messages") from None
 
-    def writes(self, content: str | list[Message], expected: str) -> bool:
-        """Whether a user turn with this content puts `expected` in the prompt."""
+    def writes(self, expected: str, *messages: Message, tools: list[Any] | None = None) -> bool:
         try:
-            return expected in self.render([{"role": "user", "content": content}])
+            return expected in self.render(list(messages), tools)
         except RequestError:
             return False
 

@@ -51,7 +51,7 @@ class Tokenizer(ABC):
         spelt = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
         self.named_tokens = {name: text for name, text in spelt.items() if isinstance(text, str)}  # "eos_token", ...
         self.start_ids: list[int] = []  # what the checkpoint puts before a raw prompt
-        self._added = {token["content"]: token["id"] for token in added}
+        self.added = {token["content"]: token["id"] for token in added}
 
         tagless = [token for token in added if token["content"] not in _REASONING_TAGS]
         self.special_ids = frozenset(token["id"] for token in tagless if token.get("special"))  # left out of answers
@@ -64,9 +64,9 @@ class Tokenizer(ABC):
         config = checkpoint.config
         sources = (checkpoint.json("generation_config.json", optional=True), config, config.get("text_config") or {})
         named = [source.get("eos_token_id") for source in sources]
-        named.append(self._added.get(self.named_tokens.get("eos_token", "")))
-        if "<|im_middle|>" in self._added:  # Kimi's configs need not name the token that ends its turns
-            named.append(self._added.get("<|im_end|>"))
+        named.append(self.added.get(self.named_tokens.get("eos_token", "")))
+        if "<|im_middle|>" in self.added:  # Kimi's configs need not name the token that ends its turns
+            named.append(self.added.get("<|im_end|>"))
         flat = (i for ids in named for i in (ids if isinstance(ids, list) else [ids]))
         self.stop_token_ids = frozenset(i for i in flat if isinstance(i, int) and i >= 0)
 
@@ -92,7 +92,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def vocabulary(self) -> dict[int, bytes]:
-        return self._plain_vocabulary() | {token_id: text.encode() for text, token_id in self._added.items()}
+        return self._plain_vocabulary() | {token_id: text.encode() for text, token_id in self.added.items()}
 
     @abstractmethod
     def guidance(self, vocab_size: int) -> llguidance.LLTokenizer:
@@ -151,7 +151,7 @@ class _KimiTokenizer(Tokenizer):
             for i in range(len(self._ranks), len(self._ranks) + _KIMI_NUM_ADDED)
         ]
         super().__init__(checkpoint, added)
-        ordinary = {text: token_id for text, token_id in self._added.items() if text not in self.controls}
+        ordinary = {text: token_id for text, token_id in self.added.items() if text not in self.controls}
         self._inner = tiktoken.Encoding(
             "kimi", pat_str=_KIMI_SPLIT, mergeable_ranks=self._ranks, special_tokens=ordinary
         )
@@ -159,7 +159,7 @@ class _KimiTokenizer(Tokenizer):
     def guidance(self, vocab_size: int) -> llguidance.LLTokenizer:
         return llguidance.LLTokenizer.from_tiktoken(  # type: ignore[attr-defined]
             encoder=self._ranks,
-            special_tokens=self._added,
+            special_tokens=self.added,
             pattern=_KIMI_SPLIT,
             eos_token=sorted(self.stop_token_ids),
             n_vocab=max(vocab_size, len(self._ranks) + _KIMI_NUM_ADDED),

@@ -23,7 +23,7 @@ MODELS = pytest.mark.parametrize("model", [MIMO_CHECKPOINT, KIMI, SMOLVLM], ids=
 GOLDENS = [
     *((MIMO_CHECKPOINT, MIMO, c | c["request"]) for c in json.loads((MIMO / "cases.json").read_text())["cases"]),
     *((KIMI, KIMI, case) for case in json.loads((KIMI / "cases.json").read_text())),
-    *((KIMI, KIMI, case) for case in json.loads((KIMI / "prompt_cases.json").read_text()) if not case["tools"]),
+    *((KIMI, KIMI, case) for case in json.loads((KIMI / "prompt_cases.json").read_text())),
 ]
 IMAGE = {"type": "image_url", "image_url": {"url": "card.png"}}
 VIDEO = {"type": "video_url", "video_url": {"url": "clip.mp4"}}
@@ -66,7 +66,8 @@ def controls(builder, prompt):
 
 @pytest.mark.parametrize(("model", "folder", "case"), GOLDENS, ids=[f"{g[1].name}-{g[2]['name']}" for g in GOLDENS])
 def test_ids_equal_the_goldens(model, folder, case):
-    prompt = build(model, case["messages"], folder, template_kwargs=case.get("chat_template_kwargs"))
+    arguments = {"tools": case.get("tools"), "template_kwargs": case.get("chat_template_kwargs")}
+    prompt = build(model, case["messages"], folder, **arguments)
     assert prompt.token_ids == case["prompt_token_ids"]
     tokenizer = load(model)[0].tokenizer
     pads = [i for i, token_id in enumerate(prompt.token_ids) if tokenizer.token_bytes(token_id).endswith(b"_pad|>")]
