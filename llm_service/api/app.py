@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -15,6 +14,7 @@ from llm_service.api.choices import Generation
 from llm_service.api.errors import ApiError, explain
 from llm_service.api.exchange import Exchange, read_body
 from llm_service.api.gate import Gate
+from llm_service.api.openapi import describe
 from llm_service.api.options import ApiOptions
 from llm_service.api.prompts import Prompts
 from llm_service.api.replies import ChatReply, CompletionReply, Json, Reply
@@ -109,19 +109,11 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return explain(error).response()
 
 
-def _taking(schema: Json) -> Json:
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
 def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     routes = _Routes(service, options)
     app = FastAPI(title="epd", lifespan=routes.lifespan, docs_url=None, redoc_url=None)
-    # FastAPI never sees the bodies, so their schemas are put in its OpenAPI document from here.
-    (chat, completion), schemas = msgspec.json.schema_components(
-        (ChatBody, CompletionBody), ref_template="#/components/schemas/{name}"
-    )
-    app.post("/v1/chat/completions", openapi_extra=_taking(chat))(routes.chat)
-    app.post("/v1/completions", openapi_extra=_taking(completion))(routes.completion)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/completions")(routes.completion)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
@@ -130,5 +122,5 @@ def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     app.add_middleware(Gate, service.admission, service.registry, options.max_body_bytes)
     for kind in (HTTPException, ApiError, RequestError, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+    describe(app.openapi(), bool(options.api_key))
     return app

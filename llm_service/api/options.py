@@ -13,4 +13,5 @@ class ApiOptions:
         default=None, repr=False
     )
     max_body_bytes: Annotated[int, "The largest request body, base64 media included."] = 1 << 30
+    max_json_depth: Annotated[int, "The deepest nesting of objects and arrays in a request body."] = 64
     max_media_parts: Annotated[int, "The most images, videos and recordings in one request."] = 256

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from llm_service.api.answers import Form, Forms
 from llm_service.api.errors import ApiError
 from llm_service.api.schema import ChatBody, CompletionBody
 from llm_service.service import LanguageService, Tally
@@ -28,6 +29,7 @@ class Prompts:
         self._service, self._max_media_parts = service, max_media_parts
         self._builder = PromptBuilder(service.checkpoint, service.processor)
         self.tokenizer = self._builder.tokenizer
+        self._forms = Forms(service.checkpoint.family.name, self._builder.dialect, self.tokenizer)
         self._longest_token = max(map(len, self.tokenizer.vocabulary.values()))
         self._fetcher = Fetcher(service.limits)
         # Two pools, so that a text request never queues behind the demuxing of a long video.
@@ -49,12 +51,13 @@ class Prompts:
         with _timed(tally, "plan"):
             return await _in(self._text_threads, lambda: [tokenise(prompt) for prompt in body.prompts()])
 
-    async def chat(self, request_id: str, body: ChatBody, tally: Tally) -> tuple[Prompt, list[str]]:
-        """The prompt, and the transcript of each recording that entered it as text."""
+    async def chat(self, request_id: str, body: ChatBody, tally: Tally) -> tuple[Prompt, Form, list[str]]:
+        """The prompt, the form of its answer, and the transcript of each recording that entered it as text."""
         messages: list[Message] = msgspec.to_builtins(body.messages)
         media = list(media_parts(messages))
         self._check_media(media)
-        self._check_size(sum(map(_text_length, messages)) + len(repr(body.chat_template_kwargs)), "messages")
+        tools = msgspec.to_builtins(body.offered_tools())
+        self._check_size(sum(map(_text_length, messages)) + len(repr((tools, body.chat_template_kwargs))), "messages")
         with _timed(tally, "fetch"):
             files = await _together(_about(name, self._fetch(part)) for name, _, part in media)
         with _timed(tally, "plan"):
@@ -69,9 +72,15 @@ class Prompts:
             part.update(type="text", text=f'\nAudio transcript: "{transcript}"\n')
         layouts = [plan for plan in plans if isinstance(plan, Layout)]
         with _timed(tally, "plan"):
-            arguments = (messages, layouts, None, body.chat_template_kwargs)
-            prompt = await _in(self._text_threads, self._builder.build, *arguments)
-        return prompt, transcripts
+            prompt, form = await _in(self._text_threads, self._build, body, messages, layouts, tools)
+        return prompt, form, transcripts
+
+    def _build(self, body: ChatBody, messages: list[Message], layouts: list[Layout], tools: Any) -> tuple[Prompt, Form]:
+        try:
+            prompt = self._builder.build(messages, layouts, tools, body.chat_template_kwargs)
+            return prompt, self._forms.choose(body, prompt.token_ids)
+        except RecursionError:  # a call's arguments come as a string, which the limit on the body does not see into
+            raise RequestError("A schema, or the arguments of a call, are nested too deeply.", "messages") from None
 
     def _check_media(self, media: list[tuple[str, Modality, Message]]) -> None:
         if len(media) > (most := self._max_media_parts):
@@ -115,6 +124,7 @@ class Prompts:
 def _text_length(message: Message) -> int:
     content = message.get("content")
     texts = [part.get("text", "") for part in content] if isinstance(content, list) else []
+    texts += [repr(call) for call in message.get("tool_calls", ())]
     return sum(len(text) for text in (*message.values(), *texts) if isinstance(text, str))
 
 

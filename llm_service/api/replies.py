@@ -8,6 +8,7 @@ from typing import Any
 
 from llm_service.api.choices import Delta, Generation
 from llm_service.api.schema import Body, CompletionBody
+from llm_service.api.splitter import Call, Parts
 from processors.tokenizer import Tokenizer
 from protocol.generation import Logprob
 
@@ -28,11 +29,11 @@ class Reply(ABC):
         self._offsets: dict[int, int] = {}  # characters written so far, for each choice that has begun
 
     async def whole(self) -> Json:
-        totals = [Delta(choice, "", [], [], None) for choice in self._generation.choices]
+        totals = [Delta(choice, Parts(), [], [], None) for choice in self._generation.choices]
         async with aclosing(self._generation.deltas()) as deltas:
             async for delta in deltas:
                 total = totals[delta.choice.index]
-                total.text += delta.text
+                total.parts.extend(delta.parts)
                 total.token_ids += delta.token_ids
                 total.logprobs += delta.logprobs
                 total.finish_reason = delta.finish_reason
@@ -79,6 +80,7 @@ class Reply(ABC):
         leaders = self._generation.leaders
         num_prompt = sum(len(choice.prompt.token_ids) for choice in leaders)
         num_generated = sum(choice.num_tokens for choice in self._generation.choices)
+        num_reasoning = sum(choice.num_reasoning_tokens for choice in self._generation.choices)
         details = {"cached_tokens": sum(choice.progress.num_cached_tokens for choice in leaders if choice.progress)}
         for modality in ("image", "video", "audio"):
             details[f"{modality}_tokens"] = sum(choice.prompt.num_media_tokens.get(modality, 0) for choice in leaders)
@@ -87,6 +89,7 @@ class Reply(ABC):
             "completion_tokens": num_generated,
             "total_tokens": num_prompt + num_generated,
             "prompt_tokens_details": details,
+            "completion_tokens_details": {"reasoning_tokens": num_reasoning},
         }
 
     def _epd(self) -> Json:
@@ -106,7 +109,15 @@ class ChatReply(Reply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _content(self, delta: Delta, first: bool) -> Json:
-        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        parts = delta.parts
+        message: Json = {"role": "assistant"} if first else {}
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            message["tool_calls"] = [self._call(call) for call in parts.calls]
+        # Some clients take any content in a stream, even an empty one, for the end of the reasoning.
+        absent = parts.calls or (parts.reasoning and self._body.stream)
+        message["content"] = parts.content or (None if absent else "")
         logprobs = None
         if delta.choice.sampling.logprobs is not None:
             entries = [
@@ -115,6 +126,10 @@ class ChatReply(Reply):
             ]
             logprobs = {"content": entries}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+
+    def _call(self, call: Call) -> Json:
+        place = {"index": call.index} if self._body.stream else {}
+        return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _entry(self, token_id: int, value: float) -> Json:
         data = list(self._tokenizer.token_bytes(token_id))
@@ -128,7 +143,7 @@ class CompletionReply(Reply):
     def _content(self, delta: Delta, first: bool) -> Json:
         choice = delta.choice
         echoed = choice.prompt.token_ids if first and self._body.echo else []
-        content: Json = {"text": self._tokenizer.decode(echoed) + delta.text, "logprobs": None}
+        content: Json = {"text": self._tokenizer.decode(echoed) + delta.parts.content, "logprobs": None}
         if choice.sampling.logprobs is not None:
             scores = choice.progress.prompt_logprobs if choice.progress else None
             # Nothing predicts a prompt's first token.

@@ -20,7 +20,7 @@ class SamplingRules:
         usual = {"temperature": temperature, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         self._defaults = {name: value if config.get(name) is None else config[name] for name, value in usual.items()}
 
-    def resolve(self, body: ChatBody | CompletionBody, num_prompt_tokens: int) -> Sampling:
+    def resolve(self, body: ChatBody | CompletionBody, num_prompt_tokens: int, grammar: str | None = None) -> Sampling:
         self.check_ids(list(body.logit_bias), "logit_bias")
         self.check_ids(body.stop_token_ids, "stop_token_ids")
         if isinstance(body, ChatBody):
@@ -38,6 +38,7 @@ class SamplingRules:
             stop_token_ids=frozenset(body.stop_token_ids).union(() if body.ignore_eos else self._stop_token_ids),
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
+            grammar=grammar,
             **self._shape(body),
         )
 

@@ -1,6 +1,7 @@
 """Request bodies. A parameter that is not declared here is refused by name."""
 
 import re
+from codecs import BOM_UTF8
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,7 +10,6 @@ from msgspec import Meta, Struct
 from protocol.errors import RequestError
 
 MAX_CHOICES = 1024  # of one request, over all its prompts
-MAX_NESTING = 64  # of the free-form values that reach the chat template
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -18,15 +18,12 @@ Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1024)]
 
 # Accepted and dropped, because they cannot change an answer.
-_BOOKKEEPING = {
+BOOKKEEPING = {
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
 }
 # Not supported, except with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
+NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "best_of": (1,),
     "suffix": ("",),
@@ -64,13 +61,59 @@ class RecordingPart(Struct, tag="input_audio"):
     input_audio: Recording
 
 
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.:/-]+$", max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, tag="function"):
+    function: Function
+
+
+class Name(Struct):
+    name: str
+
+
+class NamedChoice(Struct, tag="function"):
+    function: Name
+
+
+class Invocation(Struct):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Struct, tag="function"):
+    function: Invocation
+    id: str = ""
+
+
+class NamedSchema(Struct):
+    schema: dict[str, Any]
+
+
+class PlainText(Struct, tag="text"):
+    pass
+
+
+class JsonObject(Struct, tag="json_object", forbid_unknown_fields=True):
+    pass
+
+
+class JsonSchema(Struct, tag="json_schema"):
+    json_schema: NamedSchema
+
+
 class ChatMessage(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart | ImagePart | VideoPart | AudioPart | RecordingPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # another name for the same
     tool_call_id: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class ProcessorKwargs(Struct, forbid_unknown_fields=True):
@@ -116,6 +159,10 @@ class ChatBody(Body, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    tools: Annotated[list[Tool], Meta(max_length=1024)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: PlainText | JsonObject | JsonSchema | None = None
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: ProcessorKwargs = msgspec.field(default_factory=ProcessorKwargs)
 
@@ -124,15 +171,28 @@ class ChatBody(Body, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         for name in self.chat_template_kwargs.keys() & {"messages", "tools"}:
             raise RequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
-        if _is_deeper(self.chat_template_kwargs, MAX_NESTING):
-            raise RequestError(f"chat_template_kwargs is nested over {MAX_NESTING} deep.", "chat_template_kwargs")
+        self._check_tools()
         for i, message in enumerate(self.messages):
-            if message.tool_calls:
-                raise RequestError(f"messages[{i}].tool_calls is not supported.", f"messages[{i}].tool_calls")
+            if message.tool_calls and message.role != "assistant":
+                raise RequestError(f"messages[{i}] has tool_calls, but is not the assistant's.", f"messages[{i}].role")
             if message.content is None and message.role != "assistant":
                 raise RequestError(f"messages[{i}].content is required.", f"messages[{i}].content")
             if message.role == "developer":
                 message.role = "system"
+            message.reasoning_content, message.reasoning = message.reasoning_content or message.reasoning, None
+
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    def _check_tools(self) -> None:
+        names = [tool.function.name for tool in self.tools]
+        for i, name in enumerate(names):
+            if name in names[:i] or name.endswith("\n"):  # the pattern's `$` lets a last newline through
+                raise RequestError(f"tools[{i}] needs a name of its own, not {name!r}.", f"tools[{i}].function.name")
+        if self.tool_choice == "required" and not names:
+            raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+        if isinstance(self.tool_choice, NamedChoice) and (name := self.tool_choice.function.name) not in names:
+            raise RequestError(f"tool_choice names {name[:256]!r}, which is not among the tools.", "tool_choice")
 
 
 class CompletionBody(Body, kw_only=True):
@@ -155,17 +215,23 @@ class CompletionBody(Body, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-def parse(data: bytes | bytearray, kind: type[B]) -> B:
+def parse(data: bytes | bytearray, kind: type[B], max_depth: int) -> B:
+    too_deep = f"The body is nested over the limit of {max_depth} levels (--max-json-depth)."
     try:
-        fields = msgspec.json.decode(data, type=dict)
+        fields = msgspec.json.decode(data.removeprefix(BOM_UTF8) if data.startswith(BOM_UTF8) else data, type=dict)
     except RecursionError:
-        raise RequestError("The body is nested too deeply.") from None
+        raise RequestError(too_deep) from None
+    except UnicodeDecodeError:
+        raise RequestError("The body is not UTF-8.") from None
     except ValueError as error:
         raise RequestError(f"The body is not a JSON object: {error}") from None
+    for name, value in fields.items():
+        if _is_deeper(value, max_depth - 1):
+            raise RequestError(too_deep, name[:100])
     given = {
         name: value
         for name, value in fields.items()
-        if value is not None and name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ())
+        if value is not None and name not in BOOKKEEPING and value not in NEUTRAL.get(name, ())
     }
     for name in given:
         if name not in kind.__struct_fields__:
@@ -180,7 +246,8 @@ def parse(data: bytes | bytearray, kind: type[B]) -> B:
 
 
 def _is_deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
+    level = [value] if type(value) in (dict, list) else []
+    while level and levels > 0:
+        children = (one.values() if type(one) is dict else one for one in level)
+        level, levels = [item for items in children for item in items if type(item) in (dict, list)], levels - 1
+    return bool(level)

@@ -19,7 +19,7 @@ def run(data, step, stops=()):
         deltas.append(choice.advance(Output("r", list(data[start : start + step]), finish_reason=reason)))
         if deltas[-1].finish_reason:
             break
-    return "".join(delta.text for delta in deltas), choice.num_tokens, deltas[-1].finish_reason
+    return "".join(delta.parts.content for delta in deltas), choice.num_tokens, deltas[-1].finish_reason
 
 
 @given(st.lists(st.binary(min_size=1, max_size=3) | st.text(min_size=1).map(str.encode), min_size=1), st.integers(1, 5))

@@ -1,0 +1,57 @@
+"""Writes llguidance grammars. Each method returns an expression that can stand in a rule."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+Schema = dict[str, Any]
+
+# With free whitespace, a weak model can pad for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Lark:
+    """The lexer never backs up, so where two texts can come next, neither may begin with the other."""
+
+    ANYTHING = "/(?s:.+)/?"
+    SPACE = r"/[ \n]{1,2}/?"
+
+    def __init__(self, added_tokens: dict[str, int]) -> None:
+        self._added = added_tokens
+        self._rules: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def text(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False) if text else ""
+
+    def tag(self, tag: str) -> str:
+        """Its own token, where it has one."""
+        return f"<[{self._added[tag]}]>" if tag in self._added else self.text(tag)
+
+    def through(self, tag: str) -> str:
+        """Any text, up to and including the first `tag`."""
+        if tag in self._added:
+            return f"{self.ANYTHING} {self.tag(tag)}"
+        return self._define("rule", f"/(?s:.*)/ {self.text(tag)}", "[lazy]")
+
+    def string(self, shortest: int, longest: int | None, end: str) -> str:
+        """So many characters that do not spell `end`, and then `end`."""
+        spelt = re.escape(end).replace("/", r"\/")
+        length = f"{shortest},{'' if longest is None else longest}"
+        return self._define("TEXT", f"(/(?s:.{{{length}}})/ & ~/(?s:.*){spelt}(?s:.*)/) {self.text(end)}")
+
+    def either(self, options: Iterable[str]) -> str:
+        return self._define("rule", " | ".join(options))
+
+    def json(self, schema: Schema, strict: bool) -> str:
+        """Unless `strict`, keywords that llguidance cannot enforce are left to the model."""
+        options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
+        return self._define("rule", "%json " + json.dumps(schema | {"x-guidance": options}))
+
+    def _define(self, kind: str, body: str, options: str = "") -> str:
+        name = f"{kind}_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
