@@ -106,7 +106,8 @@ class Listener(Generic[S]):
             self._send(caller, Challenge(nonce))
             return
         if nonces is None or not isinstance(message, Proof):
-            raise ProtocolError(f"{type(message).__name__} came outside a session")
+            # Not logged: a worker that wakes from a freeze finds a queue of these, from a caller that has left.
+            return self._send(caller, Refusal(f"{type(message).__name__} came outside a session"))
         # The caller proves itself first: a stranger learns neither the fingerprint nor anything made from the key.
         if not hmac.compare_digest(message.mac, self._key.proof("caller", nonces)):
             raise ProtocolError("the shared keys differ, or only one side has one")

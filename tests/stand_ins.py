@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry
 
+from encoder_service import server_progress
 from encoder_service.cache import EmbeddingCache
 from encoder_service.server import serve
 from encoder_service.server_options import ServerOptions
@@ -109,12 +110,14 @@ class Running:
 
 
 @contextmanager
-def stand_ins(*addresses, count=1, stderr=None, **link):
+def stand_ins(*addresses, count=1, stderr=None, patience=server_progress.IDLE_PATIENCE, **link):
     servers = []
     try:
         for address in addresses or [f"tcp://127.0.0.1:{free_port()}" for _ in range(count)]:
             port = free_port()
-            process = subprocess.Popen([*COMMAND, address, str(port), json.dumps(link)], cwd=ROOT, stderr=stderr)
+            process = subprocess.Popen(
+                [*COMMAND, address, str(port), json.dumps(link), str(patience)], cwd=ROOT, stderr=stderr
+            )
             servers.append(Running(process, address, port))
         for server in servers:
             while server.get("/ready")[0] != 200:
@@ -157,4 +160,5 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         answer_trials(lambda: decode)
     else:
+        server_progress.IDLE_PATIENCE = float(sys.argv[4])
         serve(StandIn(), ServerOptions(sys.argv[1], int(sys.argv[2])), LinkOptions(**json.loads(sys.argv[3])))

@@ -30,3 +30,12 @@ def test_a_burst_is_shared_by_pace_and_backlog():
     fast, slow = place_all([Worker("a", pace={"vision": 1.0}), Worker("b", pace={"vision": 3.0})])
     assert abs(fast - 450) <= 1 and abs(slow - 150) <= 1
     assert place_all([Worker("a", pace={"vision": 1.0}, backlog=100.0), Worker("new")]) == [250, 350]
+
+
+def test_noise_in_the_measured_pace_does_not_skew_a_request():
+    for start in range(0, 600, 12):
+        workers = [Worker(name, pace={"vision": pace}) for name, pace in zip("abc", (1.0, 1.1, 1.25), strict=True)]
+        for count, key in enumerate(KEYS[start : start + 12], 1):
+            rank(workers, key, "vision", 1).owed["vision"] += 1
+            shares = [worker.owed["vision"] for worker in workers]
+            assert max(shares) == -(-count // 3) and min(shares) == count // 3

@@ -1,0 +1,285 @@
+"""A seeded run of mixed requests on the tiny MiMo checkpoint, while workers are killed, frozen and cut off.
+
+python -m benchmarks.faults [--requests 5000] [--seed 0]
+
+The seed fixes the requests, the faults, and the request at which each fault is due. Exits with 1 if a check fails.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import secrets
+import signal
+import statistics
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import httpx
+import psutil
+
+from benchmarks import client, network
+from benchmarks.client import Answer, Json
+from tests import goldens, servers
+from tests.paths import MEDIA, MIMO_CHECKPOINT
+
+CONCURRENCY = 24
+MIX = {"image": 45, "golden": 33, "bad file": 10, "disconnect": 12}
+REQUESTS_PER_FAULT = 250
+LONG_SECONDS = 8  # a freeze or partition outlasts the 6 s after which a worker is given up
+NUM_REPLAYS = 200  # of the distinct images, asked again once the faults are over
+MAX_GROWTH, MIN_REQUESTS_FOR_GROWTH = 0.05, 2000  # a shorter run is still filling its caches
+FLAGS = ("--dtype=float32", "--device=cpu", "--embedding-cache-mb=2", "--decoded-media-mb=16")
+LLM_FLAGS = ("--kv-cache-memory-bytes=8000000", "--max-num-seqs=16", "--request-timeout=100")
+LLM_GAUGES = (
+    "epd_requests_in_progress",
+    "epd_requests_running",
+    "epd_requests_waiting",
+    "epd_media_bytes_in_use",
+    "epd_embedding_bytes_in_use",
+    "epd_kv_pages_in_use",
+    "epd_pool_units_in_flight",
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A kind of worker. Add a `Stage`, and its `Victim`s in `victims`, to put another kind through the faults."""
+
+    flag: str  # gives a worker's address to the language service
+    connected: str  # the language service's gauge of these workers
+    gauges: tuple[str, ...]  # a worker's own, which must return to zero
+
+
+ENCODER = Stage(
+    "--encoder",
+    "epd_pool_encoders",
+    ("epd_encoder_queued_units", "epd_encoder_queued_seconds", "epd_encoder_source_bytes", "epd_encoder_decoded_bytes"),
+)
+
+
+@dataclass
+class Victim:
+    name: str
+    stage: Stage
+    launch: Callable[[], AbstractContextManager[servers.Server]]  # at the same address each time, without waiting
+    faults: tuple[str, ...]
+    far_side: network.FarSide | None = None
+    server: servers.Server = field(init=False)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # one fault at a time
+
+
+def victims(flags: list[str], far: network.FarSide | None) -> list[Victim]:
+    """The first is never restarted, so that its memory can be watched."""
+    encoder = partial(servers.encoder, MIMO_CHECKPOINT, *flags, wait=False)
+    steady = partial(encoder, prefix=far.prefix, host=far.host) if far else encoder
+    return [
+        Victim("encoder 0", ENCODER, steady, ("partition", "freeze", "pause") if far else ("freeze", "pause"), far),
+        Victim("encoder 1", ENCODER, partial(encoder, port=servers.free_port()), ("kill", "restart")),
+        Victim("encoder 2", ENCODER, partial(encoder, port=servers.free_port()), ("freeze", "kill", "pause")),
+    ]
+
+
+@dataclass(frozen=True)
+class Order:
+    kind: str
+    body: Json
+    case: goldens.Case | None = None
+    seconds: float = 0.0  # until a disconnect
+
+
+def orders(rng: random.Random) -> Iterator[Order]:
+    cases = [(case, case.request(ignore_eos=True)) for case in goldens.cases("mimo")]
+    manifest = json.loads((MEDIA / "manifest.json").read_text())
+    rejects = [(e["kind"], (MEDIA / e["file"]).read_bytes()) for e in manifest if e["expect"] == "reject"]
+    while True:
+        (kind,), stream = rng.choices(list(MIX), list(MIX.values())), rng.random() < 0.5
+        if kind == "bad file":
+            yield Order(kind, client.about(*rng.choice(rejects), stream=stream))
+            continue
+        if kind == "golden" or (kind == "disconnect" and rng.random() < 0.5):
+            case, request = rng.choice(cases)
+            body = request | request["extra_body"] | {"stream": stream, "cache_salt": str(rng.randrange(40))}
+            del body["extra_body"]
+        else:
+            image = client.noise(rng.getrandbits(64), rng.randrange(32, 256), rng.randrange(32, 256))
+            case, body = None, client.about("image", image, stream=stream)
+        if kind == "disconnect":
+            yield Order(kind, body | {"max_tokens": 64}, seconds=rng.choice([0.01, 0.1, 1.0]) * rng.random())
+        else:
+            yield Order(kind, body, case)
+
+
+class Run:
+    def __init__(self, stack: ExitStack, far: network.FarSide | None, num_requests: int, seed: int) -> None:
+        self._stack, self._num_requests, self._seed = stack, num_requests, seed
+        flags = [*FLAGS, f"--shared-key={secrets.token_hex(16)}"]
+        self._victims = victims(flags, far)
+        for victim in self._victims:
+            victim.server = stack.enter_context(victim.launch())
+        flags += [f"{victim.stage.flag}={victim.server.url}" for victim in self._victims]
+        self._llm = stack.enter_context(servers.llm(MIMO_CHECKPOINT, *flags, *LLM_FLAGS, wait=False))
+        self._http = client.connect()
+        self._sent: Counter[str] = Counter()
+        self._struck: Counter[str] = Counter()
+        self._wrong: list[str] = []
+        self._images: list[tuple[Json, Answer]] = []
+        self._memory: defaultdict[str, list[int]] = defaultdict(list)  # a sample for each hundredth of the requests
+
+    async def run(self) -> list[tuple[str, str, bool | None]]:
+        """Each check, what was seen, and whether it passed."""
+        async with self._http as http:
+            await client.until(http, self._llm, self._all_connected)
+            schedule = self._schedule(random.Random(self._seed))
+            numbered = zip(range(self._num_requests), orders(random.Random(self._seed)), strict=False)
+            async with asyncio.TaskGroup() as tasks:
+
+                async def send() -> None:
+                    for number, order in numbered:
+                        for victim, fault in schedule[number]:
+                            tasks.create_task(self._strike(victim, fault))
+                        if (number + 1) % max(1, self._num_requests // 100) == 0:
+                            self._sample_memory()
+                        await self._send(number, order)
+
+                for _ in range(CONCURRENCY):
+                    tasks.create_task(send())
+            await client.until(http, self._llm, self._all_connected)
+            in_use, counts = await self._in_use(), await client.metrics(http, self._llm)
+            num_replayed = await self._replay()
+        ended, retries = counts["epd_responses_total"], counts["epd_pool_retries_total"]
+        growth = {name: _growth(samples) for name, samples in self._memory.items()}
+        levelled = max(growth.values()) < MAX_GROWTH if self._num_requests >= MIN_REQUESTS_FOR_GROWTH else None
+        logs = [self._llm.log, *(victim.server.log for victim in self._victims)]
+        tracebacks = sum(log.count("Traceback") for log in logs)
+        return [
+            ("Requests", _listed(self._sent), None),
+            ("Faults", _listed(self._struck), None),
+            (
+                "Units hit by them",
+                f"{retries:.0f} retries, {counts['epd_pool_fallbacks_total']:.0f} fallbacks",
+                retries > 0,
+            ),
+            ("Endings counted by the server", f"{ended:.0f}", ended == self._num_requests),
+            (
+                f"Wrong endings or tokens ({num_replayed} images replayed)",
+                "; ".join(self._wrong[:5]) or "0",
+                not self._wrong,
+            ),
+            ("Gauges above zero at the end", ", ".join(in_use) or "0", not in_use),
+            ("Tracebacks in the logs", str(tracebacks), not tracebacks),
+            ("Memory over the second half", ", ".join(f"{n} {g:+.1%}" for n, g in growth.items()), levelled),
+        ]
+
+    def _schedule(self, rng: random.Random) -> defaultdict[int, list[tuple[Victim, str]]]:
+        """Each victim takes its faults in turn. In every third round, from the first, all are struck at once."""
+        schedule: defaultdict[int, list[tuple[Victim, str]]] = defaultdict(list)
+        num_rounds = max(1, self._num_requests // (REQUESTS_PER_FAULT * len(self._victims)))
+        length = self._num_requests // num_rounds
+        turns = [itertools.cycle(victim.faults) for victim in self._victims]
+        for index in range(num_rounds):
+            due = [index * length + rng.randrange(length // 4, 3 * length // 4) for _ in self._victims]
+            for victim, faults, number in zip(self._victims, turns, due, strict=True):
+                schedule[number if index % 3 else due[0]].append((victim, next(faults)))
+        return schedule
+
+    async def _strike(self, victim: Victim, fault: str) -> None:
+        async with victim.lock:
+            self._struck[fault] += 1
+            process = victim.server.process
+            if fault == "partition":
+                assert victim.far_side
+                victim.far_side.set_link("down")
+                await asyncio.sleep(LONG_SECONDS)
+                victim.far_side.set_link("up")
+            elif fault in ("freeze", "pause"):
+                process.send_signal(signal.SIGSTOP)
+                await asyncio.sleep(LONG_SECONDS if fault == "freeze" else 2)
+                process.send_signal(signal.SIGCONT)
+            else:
+                process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+                if await asyncio.to_thread(process.wait) and fault == "restart":
+                    self._wrong.append(f"{victim.name} drained with status {process.returncode}")
+                victim.server = self._stack.enter_context(victim.launch())
+                await client.until(self._http, victim.server, lambda _: True)
+
+    async def _send(self, number: int, order: Order) -> None:
+        self._sent[order.kind] += 1
+        if order.kind == "disconnect":
+            return await client.ask_and_leave(self._llm, order.body, order.seconds)
+        try:
+            answer = await client.ask(self._http, self._llm, order.body)
+        except httpx.HTTPError as error:
+            return self._wrong.append(f"request {number} ({order.kind}): {error!r}")
+        if order.kind == "bad file":
+            is_right = answer.status == 400 and "messages[0].content[0]" in answer.endings[0]
+        elif order.case:
+            is_right = answer.gives(order.case.token_ids, order.case.logprobs)
+        else:
+            is_right = answer.is_whole and len(answer.token_ids) == order.body["max_tokens"]
+            self._images.append((order.body, answer))
+        if not is_right:
+            self._wrong.append(f"request {number} ({order.kind}): {answer.status} {answer.endings} {answer.token_ids}")
+
+    async def _replay(self) -> int:
+        """The slowest are those that met a fault."""
+        slowest = sorted(self._images, key=lambda pair: -pair[1].ttft)[: min(NUM_REPLAYS, self._num_requests // 10)]
+        for body, first in slowest:
+            again = await client.ask(self._http, self._llm, body | {"cache_salt": "replay"})
+            if not again.gives(first.token_ids, first.logprobs):
+                self._wrong.append(f"an image gave {first.token_ids}, and then {again.token_ids}")
+        return len(slowest)
+
+    def _all_connected(self, values: dict[str, float]) -> bool:
+        wanted = Counter(victim.stage.connected for victim in self._victims)
+        return all(values[gauge] == count for gauge, count in wanted.items())
+
+    async def _in_use(self) -> list[str]:
+        left = []
+        for server, gauges in [(self._llm, LLM_GAUGES), *((v.server, v.stage.gauges) for v in self._victims)]:
+            with suppress(TimeoutError):  # a worker takes 35 s to give up on a caller that was cut off
+                await client.until(self._http, server, lambda now, names=gauges: not any(now[n] for n in names), 45)
+            values = await client.metrics(self._http, server)
+            left += [f"{name} {values[name]:g}" for name in gauges if values[name]]
+        return left
+
+    def _sample_memory(self) -> None:
+        """Resident bytes less the mapped files, whose constant hundreds of megabytes would hide a leak."""
+        lasting = {victim.name: victim.server for victim in self._victims if not {"kill", "restart"} & {*victim.faults}}
+        processes = {name: [psutil.Process(server.pid), *server.descendants()] for name, server in lasting.items()}
+        processes["front"] = [psutil.Process(self._llm.pid)]
+        processes["engine and trial decoder"] = self._llm.descendants()
+        for name, group in processes.items():
+            self._memory[name].append(sum(info.rss - info.shared for info in map(psutil.Process.memory_info, group)))
+
+
+def _growth(samples: list[int]) -> float:
+    return statistics.median(samples[-5:]) / statistics.median(samples[: len(samples) // 2][-5:]) - 1
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with ExitStack() as stack:
+        far = stack.enter_context(network.far_side()) if network.isolate("benchmarks.faults") else None
+        checks = asyncio.run(Run(stack, far, arguments.requests, arguments.seed).run())
+    if far is None:
+        print("Network namespaces are not permitted here, so there was no partition.")
+    for name, seen, passed in checks:
+        print(f"| {name} | {seen} | {'' if passed is None else 'pass' if passed else 'miss'} |")
+    return int(any(passed is False for _, _, passed in checks))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
