@@ -14,7 +14,7 @@ BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def mimo(folder: Path, num_layers: int) -> Path:
-    """MiMo-V2.5. Layer 0 is dense with full attention; after it, every sixth has full attention and all have experts."""
+    """MiMo-V2.5. Layer 0 is dense, with full attention; of the others, all with experts, every sixth is full too."""
     _copy(DATA / "mimo-v2.5-tiny" / "checkpoint", folder)
     _change(
         folder / "config.json",

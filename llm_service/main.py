@@ -47,9 +47,10 @@ def run(
     signal.signal(signal.SIGTERM, _exit)  # uvicorn takes over while it serves, and passes the signal on afterwards
     checkpoint = Checkpoint(model)
     check_layout(checkpoint, engine.tp)
-    processor = load_processor(checkpoint, dtype_name(choose_dtype(model.dtype, choose_device(model.device))), limits)
+    dtype = dtype_name(choose_dtype(model.dtype, choose_device(model.device)))
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(api))
+        processor = load_processor(checkpoint, dtype, limits)  # may download weights
         ranks = stack.enter_context(closing(EngineProcesses(engine.tp)))
         # Loaded before the engine, which takes for its cache whatever memory is free then.
         local = None

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download
 
 from modeling.options import ModelOptions
-from modeling.registry import Family, find_family
+from modeling.registry import Family, find_dialects, find_family
 from protocol.errors import SetupError
 
 Config = dict[str, Any]
@@ -31,6 +31,9 @@ class Checkpoint:
             # Pinning the commit keeps all files to one version, and lets cached ones open without a request.
             self._revision = path.parent.name
         self.config: Config = _merge(self.json("config.json"), _parse(options.hf_overrides or "{}", "--hf-overrides"))
+        self.dialects = find_dialects(self.config)
+        if self.dialects:
+            self.config = self.dialects.translate_config(self.config)
 
     @cached_property
     def family(self) -> Family:

@@ -71,7 +71,7 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
 def stack_made(count: int, make: Callable[[int], Matrix]) -> Matrix:
     """`stack` of `make(0)`, `make(1)`, ..., which holds one of them at a time."""
     out = _combine([make(0)], lambda parts: parts[0].expand(count, -1, -1).contiguous())
-    for index in range(1, count):
+    for index in range(1, 1 if out.data.is_meta else count):  # the meta device has only shapes, and they are all alike
         _combine([out[index], make(index)], lambda parts: parts[0].copy_(parts[1]))
     return out
 

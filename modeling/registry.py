@@ -14,6 +14,7 @@ class Family:
     decoder: str
     processor: str
     towers: dict[TowerName, str] = field(default_factory=dict)
+    dialects: str | None = None  # a module that translates other people's layouts into the publisher's
 
     def decoder_class(self) -> Any:
         return resolve_name(self.decoder)
@@ -24,6 +25,9 @@ class Family:
     def tower_class(self, name: TowerName) -> Any:
         return resolve_name(self.towers[name])
 
+
+_TEXT_ONLY = "processors.base:Processor"
+_LIGHTNING = "llm_service.models.minimax_text:MiniMaxTextDecoder"
 
 FAMILIES = {
     "SmolVLMForConditionalGeneration": Family(
@@ -43,12 +47,29 @@ FAMILIES = {
         "llm_service.models.kimi:KimiDecoder",
         "processors.kimi:KimiProcessor",
         {"vision": "encoder_service.towers.moonvit:MoonVit"},
+        "modeling.kimi_dialects",
     ),
+    "MiMoV2FlashForCausalLM": Family("mimo", "llm_service.models.mimo:MimoDecoder", _TEXT_ONLY),
+    "MiniMaxM2ForCausalLM": Family("minimax_m2", "llm_service.models.minimax_m2:MiniMaxM2Decoder", _TEXT_ONLY),
+    "MiniMaxText01ForCausalLM": Family("minimax_text", _LIGHTNING, _TEXT_ONLY),
+    "MiniMaxM1ForCausalLM": Family("minimax_m1", _LIGHTNING, _TEXT_ONLY),
 }
+# transformers' own names for the same models
+FAMILIES["Kimi_K25ForConditionalGeneration"] = FAMILIES["KimiK25ForConditionalGeneration"]
+FAMILIES["MiniMaxForCausalLM"] = FAMILIES["MiniMaxText01ForCausalLM"]
+
+
+def find_dialects(config: dict[str, Any]) -> Any:
+    family = FAMILIES.get(_architecture(config))
+    return resolve_name(family.dialects) if family and family.dialects else None
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    return str((config.get("architectures") or ["(none)"])[0])
 
 
 def find_family(config: dict[str, Any]) -> Family:
-    architecture = (config.get("architectures") or ["(none)"])[0]
+    architecture = _architecture(config)
     if architecture not in FAMILIES:
         raise SetupError(f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}.")
     return FAMILIES[architecture]

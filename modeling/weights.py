@@ -22,6 +22,7 @@ from protocol.errors import SetupError
 
 ALL = slice(None)
 Shape = tuple[int, ...]
+View = tuple[tuple[str, ...], Callable[..., Tensor] | None]  # stored tensors, and how to make one of them
 
 
 class Store(Protocol):
@@ -96,7 +97,8 @@ class Weights:
 class FileStore:
     """Safetensors shards, found through the index. A shard is downloaded when a tensor in it is first wanted."""
 
-    def __init__(self, checkpoint: Checkpoint, folder: str = "") -> None:
+    def __init__(self, checkpoint: Checkpoint, folder: str = "", unlisted: str | None = None) -> None:
+        """`unlisted` is a shard that may exist without being in the index."""
         self._checkpoint = checkpoint
         self._folder = folder
         # Two stay open, since a weight and its scale may lie in different shards.
@@ -105,28 +107,31 @@ class FileStore:
         self.files: dict[str, str] = checkpoint.json(f"{folder}model.safetensors.index.json", optional=True).get(
             "weight_map"
         ) or dict.fromkeys(self._shard("model.safetensors").keys(), "model.safetensors")
-        self.unread = set(self.files)
+        if unlisted and checkpoint.find(unlisted):
+            self.files |= dict.fromkeys(self._shard(unlisted).keys(), unlisted)
+        self.views: dict[str, View] = {name: ((name,), None) for name in self.files}
+        if dialects := checkpoint.dialects:
+            self.views = dialects.translate_tensors(self.files, checkpoint.config)
+        self.unread = set(self.views)
 
     def has(self, name: str) -> bool:
-        return name in self.files
+        return name in self.views
 
     def shape(self, name: str) -> Shape:
-        return tuple(self._slice(name).get_shape())
+        return tuple(self._tensor(name).shape)
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        self._slice(name)
-        return self._shard(self.files[name]).get_tensor(name).dtype
+        return self._tensor(name).dtype
 
     def read(self, name: str, shape: Shape, index: tuple[int | slice, ...], stored: torch.dtype | None) -> Tensor:
-        if (found := self.shape(name)) != shape:
-            raise SetupError(f"Tensor {name} has shape {list(found)}, but the config implies {list(shape)}.")
-        # The shard is mapped, so slicing touches only the pages that are needed.
-        tensor: Tensor = self._shard(self.files[name]).get_tensor(name)[index]
+        tensor = self._tensor(name)
+        if tensor.shape != shape:
+            raise SetupError(f"Tensor {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}.")
         plain = tensor.is_floating_point() and tensor.element_size() > 1
         if (tensor.dtype != stored) if stored else not plain:
             raise SetupError(f"Tensor {name} is stored as {tensor.dtype}, but {stored or 'plain floats'} was expected.")
         self.discard(name)
-        return tensor
+        return tensor[index]
 
     def discard(self, name: str) -> None:
         if name in self.unread:
@@ -136,13 +141,20 @@ class FileStore:
     def skip(self, pattern: str) -> None:
         self.unread -= set(filter(re.compile(pattern).match, self.unread))
 
-    def _slice(self, name: str) -> Any:
-        if name not in self.files:
-            raise SetupError(f"Tensor {name} is missing from {self._checkpoint.name}.")
-        try:
-            return self._shard(self.files[name]).get_slice(name)
-        except SafetensorError:
-            raise SetupError(f"Tensor {name} is missing from {self.files[name]}, where the index puts it.") from None
+    def _tensor(self, name: str) -> Tensor:
+        """A view of a mapped shard: only the pages that are then used are read."""
+        parts, make = self.views.get(name, ((name,), None))
+        tensors = []
+        for part in parts:
+            if part not in self.files:
+                raise SetupError(f"Tensor {part} is missing from {self._checkpoint.name}.")
+            try:
+                tensors.append(self._shard(self.files[part]).get_tensor(part))
+            except SafetensorError:
+                raise SetupError(
+                    f"Tensor {part} is missing from {self.files[part]}, where the index puts it."
+                ) from None
+        return make(*tensors) if make else tensors[0]
 
     def _open(self, file: str) -> Any:
         try:
@@ -200,13 +212,19 @@ class RandomStore:
 
 @contextmanager
 def open_weights(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, owns: str = "", folder: str = ""
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    owns: str = "",
+    folder: str = "",
+    unlisted: str | None = None,
 ) -> Iterator[Weights]:
     """Yields the checkpoint's tensors. On leaving, any whose name matches `owns` must have been read or skipped."""
     if checkpoint.options.load_format == "dummy" or device.type == "meta":
         yield Weights(RandomStore(device), device, dtype)
         return
-    store = FileStore(checkpoint, folder)
+    store = FileStore(checkpoint, folder, unlisted)
     store.unread = set(filter(re.compile(owns).match, store.unread))
     with tqdm(total=len(store.unread), desc="Loading weights", unit=" tensors", delay=2, mininterval=1) as bar:
         store.on_read = bar.update

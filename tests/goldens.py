@@ -1,4 +1,4 @@
-"""The two multimodal goldens, as requests with their expected answers."""
+"""The goldens, as requests with their expected answers."""
 
 import base64
 import copy
@@ -13,6 +13,14 @@ from tests.paths import KIMI, MIMO, MIMO_CHECKPOINT
 
 CHECKPOINTS = {"mimo": MIMO_CHECKPOINT, "kimi": KIMI}
 LOGPROB_TOLERANCE = 1e-3
+# In the optional reference folder, each with its README's median logit error from bfloat16 and from FP8 KV.
+TEXT_GOLDENS = {
+    "mimo-v2-flash-tiny": {"auto": 0.12, "fp8": 0.39},
+    "mimo-v2-flash-fp8-tiny": {"auto": 0.086, "fp8": 0.36},
+    "mimo-v2.5-pro-tiny": {"auto": 0.084, "fp8": 0.38},
+    "minimax-m2-tiny": {"auto": 0.062, "fp8": 0.2},
+    "minimax-text-01-tiny": {"auto": 0.31, "fp8": 0.36},
+}
 
 
 @dataclass(frozen=True)
@@ -84,3 +92,7 @@ def cases(family):
         )
         for case in json.loads((KIMI / "cases.json").read_text())
     ]
+
+
+def text_cases(folder):
+    return json.loads((folder / "cases.json").read_text()), load_file(folder / "expected.safetensors")

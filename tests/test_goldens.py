@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests import goldens, servers
 
 EXACT = "--dtype=float32"
-# Steps of 13 tokens end inside most images. The cache holds the longest prompt, but not a batch as it grows.
-SMALL = ["--max-num-batched-tokens=13", "--block-size=4", "--max-num-seqs=16"]
-LONG = 24  # tokens; the goldens give the first 8
-CACHE_BYTES = {"mimo": 640 * 400 * 5 // 3, "kimi": 960 * 640}  # per rank, for about 400 and 640 tokens at TP 1
+# Steps of 19 tokens end inside many images. The cache holds the longest case, but not CROWD answers of LONG tokens.
+SMALL = ["--max-num-batched-tokens=19", "--block-size=4", "--max-num-seqs=19"]
+CROWD, LONG = 19, 32
+CACHE_BYTES = {"mimo": 640 * 400 * 5 // 3, "kimi": 960 * 528}  # at TP 1: 400 and 528 tokens
 
 
 def metric(server, name):
@@ -23,16 +23,16 @@ def metric(server, name):
     return sum(s.value for family in text_string_to_metric_families(text) for s in family.samples if s.name == name)
 
 
-def ask(server, case, max_tokens=8, **extra):
-    request = case.request(ignore_eos=True, **extra) | {"max_tokens": max_tokens}
+def ask(server, case, max_tokens=8, n=1, **extra):
+    request = case.request(ignore_eos=True, **extra) | {"max_tokens": max_tokens, "n": n}
     response = server.client.chat.completions.create(model=server.model, **request)
     case.check(response)
     return response
 
 
-def ask_together(server, cases, max_tokens=8, **extra):
+def ask_together(server, cases, **extra):
     with ThreadPoolExecutor(len(cases)) as threads:
-        return list(threads.map(lambda case: ask(server, case, max_tokens, **extra), cases))
+        return list(threads.map(lambda case: ask(server, case, **extra), cases))
 
 
 def total(responses, origin):
@@ -60,10 +60,8 @@ def test_every_way_of_serving(family, tp):
     cases = goldens.cases(family)
     with pipeline(family, tp) as (encoder, server):
         for where, other in (("remote", "local"), ("local", "remote")):
-            undisturbed = []
             for case in cases:
                 alone = ask(server, case, LONG if where == "remote" else 8, cache_salt=f"{where} {case.name}")
-                undisturbed.append(alone.choices[0].token_ids)
                 assert alone.usage.prompt_tokens_details.cached_tokens == 0
                 assert total([alone], other) == total([alone], "skipped") == 0
                 assert bool(total([alone], where)) == bool(case.media)
@@ -72,11 +70,13 @@ def test_every_way_of_serving(family, tp):
                 assert hit.usage.prompt_tokens_details.cached_tokens == (len(case.prompt_token_ids) - 1) // 4 * 4
                 assert total([hit], "skipped") == sum(alone.epd["units"].values())
 
-            preemptions = metric(server, "epd_preemptions_total")
-            batch = ask_together(server, cases, LONG, cache_salt=where)
-            assert metric(server, "epd_preemptions_total") > preemptions
-            for response, token_ids in zip(batch, undisturbed, strict=True):
-                assert response.choices[0].token_ids[: len(token_ids)] == token_ids
+                if where == "remote":
+                    preemptions = metric(server, "epd_preemptions_total")
+                    crowd = ask(server, case, LONG, CROWD, cache_salt=f"{where} {case.name}")
+                    assert metric(server, "epd_preemptions_total") > preemptions
+                    assert [choice.token_ids for choice in crowd.choices] == [alone.choices[0].token_ids] * CROWD
+
+            batch = ask_together(server, cases, cache_salt=where)
             assert total(batch, where) > 0 and total(batch, other) == 0
 
             if where == "remote":

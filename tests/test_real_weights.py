@@ -1,10 +1,13 @@
 """SmolVLM2 and Whisper, on their real weights, through `epd serve` and the official client."""
 
 import base64
+from typing import Literal
 
+import openai
 import pytest
 import torch
 from PIL import Image
+from pydantic import BaseModel, Field
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
@@ -61,3 +64,37 @@ def test_high_detail_gives_transformers_tokens(server):
     expected = model.generate(**inputs, max_new_tokens=32, do_sample=False, use_cache=True)[0].tolist()
     assert response.prompt_token_ids == inputs["input_ids"][0].tolist()
     assert response.prompt_token_ids + response.choices[0].token_ids == expected
+
+
+def test_a_streamed_tool_call_round_trip(server):
+    class Weather(BaseModel):
+        """Gives the weather in a city."""
+
+        city: Literal["London", "Paris", "Tokyo"]
+
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    tools = [openai.pydantic_function_tool(Weather, name="get_weather")]
+    settings = {"model": server.model, "tools": tools, "temperature": 0, "max_tokens": 48}
+    with server.client.chat.completions.stream(
+        messages=messages, tool_choice="required", parallel_tool_calls=False, **settings
+    ) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.parsed_arguments) == ("tool_calls", Weather(city="Paris"))
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Snow, 17 degrees below zero."}]
+    chunks = server.client.chat.completions.create(messages=messages, stream=True, tool_choice="none", **settings)
+    assert "snow" in "".join(chunk.choices[0].delta.content for chunk in chunks).lower()
+
+
+def test_an_answer_in_a_schema(server):
+    class Sighting(BaseModel):
+        animal: Literal["dog", "cat", "horse"]
+        count: int = Field(ge=0, le=9)
+
+    url = "data:;base64," + base64.b64encode((MEDIA / "photos/cat.jpg").read_bytes()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What animal, and how many?"}]
+    answer = server.client.chat.completions.parse(
+        model=server.model, messages=[{"role": "user", "content": content}], response_format=Sighting, temperature=0
+    )
+    assert answer.choices[0].message.parsed == Sighting(animal="cat", count=1)

@@ -16,7 +16,9 @@ from llm_service.engine.scheduler import Scheduler
 from llm_service.engine.step import Chunk, Step
 from llm_service.engine.units import UnitLedger
 from llm_service.models.decoder import Decoder
+from llm_service.models.kv_scales import read_scales_file
 from llm_service.models.load import load_decoder
+from llm_service.models.state import PagedState
 from llm_service.parallel.ranks import Ranks
 from modeling.checkpoint import Checkpoint
 from modeling.device import choose_dtype
@@ -47,9 +49,17 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
         raise SetupError(f"--max-model-len {max_len} is beyond this model's context of {sizes.context} tokens.")
     step_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 256)
 
-    free = _warm_and_measure(model, ranks, options, dtype, step_tokens, max_len) if on_gpu else _CPU_CACHE_BYTES
+    cache_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
+    if options.quantization_param_path:
+        for state, scale in zip(
+            model.states, read_scales_file(options.quantization_param_path, sizes.num_layers), strict=True
+        ):
+            if isinstance(state, PagedState):
+                state.calibrated = scale, scale
+
+    free = _warm_and_measure(model, ranks, options, cache_dtype, step_tokens, max_len) if on_gpu else _CPU_CACHE_BYTES
     num_bytes = ranks.least(options.kv_cache_memory_bytes or free)
-    shape = shape_cache(model.states, dtype, num_bytes, options, max_len, step_tokens)
+    shape = shape_cache(model.states, cache_dtype, num_bytes, options, max_len, step_tokens)
     capacity = shape.num_pages[None] * shape.page_size
     if options.max_model_len and capacity < max_len:
         raise SetupError(
@@ -60,7 +70,7 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
     if ranks.control.rank == 0:
         log.info("The KV cache holds %d tokens; one request may have %d.", capacity, max_len)
 
-    runner = Runner(model, ranks, shape, dtype, seats, max_len)
+    runner = Runner(model, ranks, shape, cache_dtype, seats, max_len)
     if ranks.can_capture and not options.enforce_eager:
         runner.capture()
     scheduler = Scheduler(
@@ -78,7 +88,9 @@ def _warm_and_measure(
     model: Decoder, ranks: Ranks, options: EngineOptions, dtype: torch.dtype, step_tokens: int, max_len: int
 ) -> int:
     """Runs steps up to the largest, which compiles the kernels, and returns the bytes left for the cache."""
-    shape = CacheShape(options.block_size, dict.fromkeys([None, *(state.window for state in model.states)], 0))
+    shape = CacheShape(
+        options.block_size, dict.fromkeys([None, *(s.window for s in model.states if isinstance(s, PagedState))], 0)
+    )
     runner = Runner(model, ranks, shape, dtype, options.max_num_seqs, max_len)
     torch.cuda.empty_cache()
     total = step_tokens

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from llm_service.engine.pool import Pool
 from llm_service.engine.request import Request
-from llm_service.engine.step import PageWrite, Step
+from llm_service.engine.step import PageWrite, StateCopy, Step
 
 
 @dataclass(frozen=True)
 class CacheShape:
     page_size: int
     num_pages: dict[int | None, int]  # one pool for each window length; None, full attention, comes first
+    num_slots: int = 0  # recurrent states: those of running requests, and snapshots
 
 
 class CacheManager:
@@ -20,6 +21,8 @@ class CacheManager:
         self.page_size, self._reuse = shape.page_size, reuse
         self.windows = list(shape.num_pages)
         self.pools = [Pool(size) for size in shape.num_pages.values()]
+        # A snapshot is an idle slot, published under the hash of the page that it follows.
+        self.slots = Pool(shape.num_slots)
 
     def match(self, request: Request) -> int:
         """The longest prefix, in tokens, for which every pool has what its layers look back on. Holds nothing."""
@@ -34,6 +37,8 @@ class CacheManager:
             if not runs[0]:
                 break
             end = request.num_shared = (index + 1) * self.page_size
+            if self.slots.size and not self.slots.find(digest):
+                continue
             if all(index + 1 - run <= self._first_seen(end, w) for run, w in zip(runs, self.windows, strict=True)):
                 best = end
         return best
@@ -42,32 +47,41 @@ class CacheManager:
         """Takes the hit that `match` just found, and full pages for the whole prompt, if `num_spare` then stay free."""
         assert request.seat is not None
         end = request.num_computed // self.page_size
+        if self.slots.size and not self.slots.num_free:
+            return False
         hits = []
         for pool, window in zip(self.pools, self.windows, strict=True):
             first = self._first_seen(request.num_computed, window)
             found = [pool.find(request.page_hash(index, self.page_size)) for index in range(first, end)]
-            num_new = 1 if window else self._num_pages(request.num_tokens) - end
+            num_new = min(self._num_pages(request.num_tokens) - end, self._num_pages(window or request.num_tokens))
             if num_new + sum(map(pool.is_idle, found)) + num_spare > pool.num_free:
                 return False
             hits.append((first, found))
         for index, (first, found) in enumerate(hits):
             request.pages.append([0] * first + [self.pools[index].hold(page) for page in found])
             step.page_writes.append(PageWrite(index, request.seat, first, found))
+        if self.slots.size:
+            snapshot = end and self.slots.find(request.page_hash(end - 1, self.page_size))
+            if snapshot:
+                self.slots.release(self.slots.hold(snapshot))  # now the last to be evicted
+            request.slot = self.slots.take()
+            step.page_writes.append(PageWrite(len(self.pools), request.seat, 0, [request.slot]))
+            step.restores += [StateCopy(snapshot, request.slot)] if snapshot else []
         request.num_published = end
         self._extend(request, 0, request.num_tokens, step)
         return True
 
     def room(self, request: Request) -> int:
-        """The position up to which the request could be computed with the pages that are free."""
-        return min(len(pages) + pool.num_free for pages, pool in zip(request.pages, self.pools, strict=True)) * (
-            self.page_size
-        )
+        """The position up to which the request can be computed now: by the free pages, and to its next snapshot."""
+        num_pages = min(len(pages) + pool.num_free for pages, pool in zip(request.pages, self.pools, strict=True))
+        stops = (stop for stop in self._snapshot_stops(request) if stop > request.num_computed)
+        return min([num_pages * self.page_size, *stops])
 
     def grow(self, request: Request, stop: int, step: Step) -> None:
         for index in range(len(self.pools)):
             self._extend(request, index, stop, step)
 
-    def settle(self, request: Request) -> None:
+    def settle(self, request: Request, step: Step) -> None:
         """After a step is planned: offers the pages it filled for reuse, and frees those that left a window."""
         size = self.page_size
         num_known = min(request.num_computed, len(request.token_ids))
@@ -75,6 +89,12 @@ class CacheManager:
             for pool, pages in zip(self.pools, request.pages, strict=True):
                 pool.publish(pages[index], request.page_hash(index, size))
         request.num_published = num_known // size
+        if request.num_computed in self._snapshot_stops(request) and self.slots.num_free:
+            digest = request.page_hash(request.num_computed // size - 1, size)
+            if not self.slots.find(digest):
+                self.slots.publish(snapshot := self.slots.take(), digest)
+                self.slots.release(snapshot)
+                step.snapshots.append(StateCopy(request.slot, snapshot))
         for pool, window, pages in zip(self.pools, self.windows, request.pages, strict=True):
             index = self._first_seen(num_known, window) - 1
             while window and index >= 0 and pages[index]:
@@ -89,7 +109,15 @@ class CacheManager:
         for pool, pages in zip(self.pools, request.pages, strict=False):
             for page in filter(None, reversed(pages)):  # a prefix outlives its continuations
                 pool.release(page)
-        request.pages = []
+        if request.slot:
+            self.slots.release(request.slot)
+        request.pages, request.slot = [], 0
+
+    def _snapshot_stops(self, request: Request) -> tuple[int, ...]:
+        """Where a later prompt is likely to part from this one: its last whole page, and where it left an earlier."""
+        if not (self.slots.size and self._reuse):
+            return ()
+        return (request.num_prompt_tokens - 1) // self.page_size * self.page_size, request.num_shared
 
     def _extend(self, request: Request, index: int, stop: int, step: Step) -> None:
         pages = request.pages[index]

@@ -49,7 +49,7 @@ class Engine:
         return outputs
 
     def load(self) -> Load:
-        scheduler, pools = self.scheduler, self.scheduler.cache.pools
+        scheduler, pools = self.scheduler, [*self.scheduler.cache.pools, self.scheduler.cache.slots]
         return Load(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),

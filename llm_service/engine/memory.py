@@ -8,14 +8,14 @@ from torch import Tensor
 
 from llm_service.engine.cache import CacheShape
 from llm_service.engine.options import EngineOptions
-from llm_service.models.state import PagedState
+from llm_service.models.state import PagedState, RecurrentState, State
 from protocol.errors import SetupError
 
 _WINDOW_SHARE = 0.4  # of the memory, at most, goes to window pages
 
 
 def shape_cache(
-    states: Sequence[PagedState],
+    states: Sequence[State],
     dtype: torch.dtype,
     num_bytes: int,
     options: EngineOptions,
@@ -26,9 +26,13 @@ def shape_cache(
     size, seats = options.block_size, options.max_num_seqs
     page_bytes: dict[int | None, int] = {None: 0}
     for state in states:
-        page_bytes[state.window] = page_bytes.get(state.window, 0) + size * state.bytes_per_token(dtype)
+        if isinstance(state, PagedState):
+            page_bytes[state.window] = page_bytes.get(state.window, 0) + size * state.bytes_per_token(dtype)
     most = seats * -(-max_model_len // size)
-    windows, left = {}, num_bytes
+    num_slots = 0
+    if slot_bytes := sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState)):
+        num_slots = max(1, (options.state_cache_bytes or min(num_bytes // 2, 4 * seats * slot_bytes)) // slot_bytes)
+    windows, left = {}, num_bytes - num_slots * slot_bytes
     for window in filter(None, page_bytes):
         one = -(-window // size) + 1
         affordable = int(num_bytes * _WINDOW_SHARE / (len(page_bytes) - 1)) // page_bytes[window]
@@ -40,13 +44,17 @@ def shape_cache(
             f"Too little memory is left for the KV cache ({max(0, num_bytes) / 2**20:.1f} MiB). Raise "
             "--gpu-memory-utilization or --kv-cache-memory-bytes, lower --max-num-batched-tokens, or use a larger --tp."
         )
-    return CacheShape(size, {None: num_full, **windows})
+    return CacheShape(size, {None: num_full, **windows}, num_slots)
 
 
-def allocate(states: Sequence[PagedState], shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
+def allocate(states: Sequence[State], shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
     for state in states:
-        pages = (shape.num_pages[state.window] + 1, shape.page_size, state.num_heads)
-        state.tensors = tuple(zeros((*pages, width), dtype, device) for width in state.widths)
+        num_heads = state.heads.stop - state.heads.start
+        if isinstance(state, RecurrentState):
+            state.tensors = (zeros((shape.num_slots + 1, num_heads, state.width, state.width), torch.float32, device),)
+        else:
+            pages = (shape.num_pages[state.window] + 1, shape.page_size, num_heads)
+            state.tensors = tuple(zeros((*pages, width), dtype, device) for width in state.widths)
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -25,6 +25,7 @@ class Request:
 
         self.seat: int | None = None  # its row of the page tables, while it runs
         self.pages: list[list[int]] = []  # for each pool, by position; 0 where a window has moved on
+        self.slot = 0  # of its recurrent state
         self.num_published = 0  # pages offered to the prefix cache
         self.num_shared = 0  # tokens in common with an earlier prompt, whether or not they were a hit
         self._hashes = [hashlib.sha256(submit.cache_salt.encode(errors="surrogatepass")).digest()]

@@ -10,10 +10,10 @@ from torch import Tensor
 from llm_service.engine.cache import CacheShape
 from llm_service.engine.graphs import DecodeGraphs
 from llm_service.engine.memory import allocate, zeros
-from llm_service.engine.step import LAST_SAMPLED, Chunk, Step
+from llm_service.engine.step import LAST_SAMPLED, Chunk, StateCopy, Step
 from llm_service.engine.transfer import move, upload
 from llm_service.models.decoder import Decoder
-from llm_service.models.state import Batch
+from llm_service.models.state import Batch, RecurrentState
 from llm_service.parallel.ranks import Ranks
 from modeling.kernels.paged import Sequences
 
@@ -28,7 +28,7 @@ class Runner:
         allocate(model.states, shape, cache_dtype, self._device)
         # One more seat than requests can have: its table stays 0, the page that padding writes to.
         self._padding_seat = num_seats
-        table_shape = (len(shape.num_pages), num_seats + 1, -(-max_len // shape.page_size))
+        table_shape = (len(shape.num_pages) + 1, num_seats + 1, -(-max_len // shape.page_size))
         self._tables = zeros(table_shape, torch.int32, self._device)
         self._last_sampled = torch.zeros(num_seats + 1, dtype=torch.int32, device=self._device)
         self._graphs: DecodeGraphs | None = None
@@ -44,6 +44,18 @@ class Runner:
     def run(self, step: Step) -> Tensor:
         """The model's last hidden state for each of the step's tokens."""
         self._write_pages(step)
+        self._copy_states(step.restores)
+        hidden = self._compute(step)
+        self._copy_states(step.snapshots)
+        return hidden
+
+    def _copy_states(self, copies: list[StateCopy]) -> None:
+        for copy in copies:
+            for state in self.model.states:
+                if isinstance(state, RecurrentState):
+                    state.tensors[0][copy.target] = state.tensors[0][copy.source]
+
+    def _compute(self, step: Step) -> Tensor:
         chunks = step.chunks
         counts = [len(chunk.token_ids) for chunk in chunks]
         if self._graphs and sum(counts) == len(chunks) and not step.spans:
@@ -132,14 +144,15 @@ class Runner:
         parts = packed.split([num_tokens] * 3 + [num_chunks] * 2 + [num_chunks + 1])
         tokens, positions, token_seats, seats, lengths, starts = parts
         tokens = torch.where(tokens == LAST_SAMPLED, self._last_sampled.index_select(0, token_seats), tokens)
-        slots = self._tables[:, token_seats, positions // size] * size + positions % size
-        tables = self._tables[:, :, : longest and -(-longest // size)].index_select(1, seats)
+        slots = self._tables[:-1, token_seats, positions // size] * size + positions % size
+        tables = self._tables[:-1, :, : longest and -(-longest // size)].index_select(1, seats)
         windows = self._shape.num_pages
         batch = Batch(
             positions,
             Sequences(starts, lengths, num_single, max_new),
             dict(zip(windows, tables, strict=True)),
             dict(zip(windows, slots.contiguous(), strict=True)),
+            self._tables[-1, :, 0].index_select(0, seats),
         )
         x = self.model.embedding.embed(tokens)
         if step and step.spans:

@@ -179,7 +179,7 @@ class Scheduler:
             scored_to = min(stop, request.num_prompt_tokens - 1)
             if request.sampling.prompt_logprobs is not None and scored_to > request.num_scored:
                 chunk.num_scored, request.num_scored = scored_to - start, scored_to
-        self.cache.settle(request)
+        self.cache.settle(request, plan.step)
         return stop - start
 
     def _accept(self, request: Request, token_ids: list[int], logprobs: list[Logprob] | None) -> Output:

@@ -18,7 +18,7 @@ class Chunk(msgspec.Struct, array_like=True):
 
 
 class PageWrite(msgspec.Struct, array_like=True):
-    """New entries of a page table."""
+    """New entries of a page table. The table after the last pool's has one entry, the recurrent slot."""
 
     pool: int
     seat: int
@@ -26,7 +26,16 @@ class PageWrite(msgspec.Struct, array_like=True):
     pages: list[int]
 
 
+class StateCopy(msgspec.Struct, array_like=True):
+    """From one recurrent slot to another."""
+
+    source: int
+    target: int
+
+
 class Step(msgspec.Struct, array_like=True):
     chunks: list[Chunk] = []  # those of a single token first
     page_writes: list[PageWrite] = []
     spans: list[Span] = []  # `start` counts the step's tokens
+    restores: list[StateCopy] = []  # before the step, in this order
+    snapshots: list[StateCopy] = []  # after it

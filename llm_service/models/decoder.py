@@ -7,7 +7,8 @@ from typing import ClassVar, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from llm_service.models.state import Batch, PagedState
+from llm_service.models.kv_scales import read_kv_scales
+from llm_service.models.state import Batch, PagedState, State
 from llm_service.parallel.group import Group
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.checkpoint import Config
@@ -20,7 +21,7 @@ class Mixer(Protocol):
     """The part of a block that looks across tokens."""
 
     @property
-    def state(self) -> PagedState: ...
+    def state(self) -> State: ...
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
 
@@ -34,6 +35,8 @@ class Block:
         self.tp, self.attention, self.feed_forward = decoder.shard.tp, attention, feed_forward
         self.first_norm = decoder.norm_at(weights / "input_layernorm")
         self.second_norm = decoder.norm_at(weights / "post_attention_layernorm")
+        if isinstance(attention.state, PagedState):
+            attention.state.calibrated = read_kv_scales(weights / "self_attn")
 
     def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
         x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
@@ -93,7 +96,7 @@ class Decoder(ABC):
         return RmsNorm(weights, self.sizes.hidden, self.config[self.eps_key])
 
     @property
-    def states(self) -> list[PagedState]:
+    def states(self) -> list[State]:
         return [block.attention.state for block in self.blocks]
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:

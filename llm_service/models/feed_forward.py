@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm_service.parallel.shard import Shard
+from llm_service.parallel.shard import Shard, Sizes
 from modeling.kernels.activation import silu_gate
 from modeling.kernels.experts import route, run_experts
 from modeling.linear import Linear
@@ -31,7 +31,6 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Routing:
-    num_experts: int
     top_k: int
     softmax: bool = False
     normalise: bool = True
@@ -44,15 +43,14 @@ class Experts:
         self,
         weights: Weights,
         shard: Shard,
-        hidden: int,
-        width: int,
+        sizes: Sizes,
         routing: Routing,
         *,
         names: Names = NAMES,
         shared: Mlp | None = None,
     ) -> None:
         self.routing, self.shared = routing, shared
-        count, experts = routing.num_experts, weights / "experts"
+        count, hidden, width, experts = sizes.num_experts, sizes.hidden, sizes.expert_width, weights / "experts"
         self.gate = weights.read("gate.weight", [count, hidden], dtype=torch.float32)
         self.bias = weights.read(routing.bias, [count], dtype=torch.float32) if routing.bias else None
         self.gate_up = stack_made(count, lambda e: _gate_up(experts / e, shard, hidden, width, names, packed=True))

@@ -41,16 +41,20 @@ class LatentAttention:
         up = shard.outputs(weights / "kv_b_proj", num_heads, plain + value, rank, packed=False).dense(weights.dtype)
         self.key_up, self.value_up = up.view(-1, plain + value, rank).split([plain, value], 1)
         self.out = Linear(shard.inputs(weights / "o_proj", hidden, num_heads * value, packed=False))
-        self.state = PagedState(None, 1, (rank + rotary,))
+        self.state = PagedState(None, slice(0, 1), 1, (rank + rotary,))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        (cache,), turns = self.state.tensors, batch.turns(self.frequencies)
+        (cache,), (scale, _), turns = self.state.tensors, self.state.scales, batch.turns(self.frequencies)
         query, latent = self.down(x).split(self.ranks, -1)
         query = self.query(self.query_norm(query)).view(len(x), len(self.key_up), -1)
         plain, rotary = query.split(self.query_widths, -1)
-        rotate_and_store_latent(rotary, latent, self.latent_norm, _LATENT_EPS, turns, cache, batch.slots[None])
+        rotate_and_store_latent(
+            rotary, latent, self.latent_norm, _LATENT_EPS, turns, cache, batch.slots[None], 1 / scale
+        )
         absorbed = _per_head(plain, self.key_up)
-        mixed = latent_attention(absorbed, rotary, cache, batch.tables[None], batch.sequences, self.scale)
+        mixed = latent_attention(
+            absorbed, rotary, cache, batch.tables[None], batch.sequences, self.scale * scale, scale
+        )
         return self.out(_per_head(mixed, self.value_up.mT).flatten(1))
 
 
@@ -62,12 +66,12 @@ def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 class KimiDecoder(Decoder):
-    owns = r"(?!(model\.)?(vision_tower|mm_projector)\.)"
+    owns = r"(?!(vision_tower|mm_projector)\.)"
 
     @staticmethod
     def read_sizes(config: Config) -> Sizes:
         text = config["text_config"]
-        require(text, n_group=1, moe_layer_freq=1, scoring_func="sigmoid")
+        require(text, n_group=1, moe_layer_freq=1, scoring_func="sigmoid", rope_interleave=True)
         return Sizes(
             num_layers=text["num_hidden_layers"],
             hidden=text["hidden_size"],
@@ -75,7 +79,9 @@ class KimiDecoder(Decoder):
             context=text["max_position_embeddings"],
             heads=(text["num_attention_heads"],),
             kv_heads=(),
-            widths=(text["intermediate_size"], text["moe_intermediate_size"]),
+            widths=(text["intermediate_size"], text["moe_intermediate_size"] * (text.get("n_shared_experts") or 0)),
+            num_experts=text["n_routed_experts"],
+            expert_width=text["moe_intermediate_size"],
         )
 
     def locate(self, weights: Weights) -> tuple[Weights, Weights, Weights]:
@@ -101,9 +107,8 @@ class KimiDecoder(Decoder):
         if config.get("n_shared_experts"):
             shared = Mlp(mlp / "shared_experts", shard, hidden, width * config["n_shared_experts"], packed=packed)
         routing = Routing(
-            config["n_routed_experts"],
             config["num_experts_per_tok"],
             normalise=config["norm_topk_prob"],
             factor=config["routed_scaling_factor"],
         )
-        return Block(weights, self, attention, Experts(mlp, shard, hidden, width, routing, shared=shared))
+        return Block(weights, self, attention, Experts(mlp, shard, self.sizes, routing, shared=shared))

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from llm_service.models.attention import Attention, Heads, read_qkv
+from llm_service.models.attention import Attention, Heads, read_out, read_qkv
 from llm_service.models.decoder import Block, Decoder, rope_settings
 from llm_service.models.feed_forward import Mlp
 from llm_service.parallel.shard import Sizes
@@ -47,6 +47,6 @@ class SmolVlmDecoder(Decoder):
     def read_block(self, weights: Weights, index: int) -> Block:
         shard, hidden, heads = self.shard, self.sizes.hidden, _heads(self.config)
         qkv = read_qkv(weights / "self_attn", shard, heads, hidden)
-        out = shard.inputs(weights / "self_attn" / "o_proj", hidden, heads.num_queries * heads.value_width, packed=True)
+        out = read_out(weights / "self_attn", shard, heads, hidden)
         mlp = Mlp(weights / "mlp", shard, hidden, self.config["intermediate_size"])
         return Block(weights, self, Attention(shard, heads, qkv, out, self.frequencies), mlp)

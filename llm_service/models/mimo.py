@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from llm_service.models.attention import Attention, Heads
+from llm_service.models.attention import Attention, Heads, read_out
 from llm_service.models.decoder import Block, Decoder, require, rope_settings
 from llm_service.models.feed_forward import Experts, Mlp, Routing
 from llm_service.models.mimo_qkv import read_mimo_qkv
@@ -35,7 +35,9 @@ class MimoDecoder(Decoder):
             context=config.get("context_len") or config["max_position_embeddings"],
             heads=tuple(kind.num_queries for kind in kinds),
             kv_heads=tuple(kind.num_kv for kind in kinds),
-            widths=(config["intermediate_size"], config["moe_intermediate_size"]),
+            widths=(config["intermediate_size"],),
+            num_experts=config["n_routed_experts"],
+            expert_width=config["moe_intermediate_size"],
         )
 
     @cached_property
@@ -51,13 +53,11 @@ class MimoDecoder(Decoder):
         if not config["moe_layer_freq"][index]:
             return Block(weights, self, attention, Mlp(weights / "mlp", shard, hidden, config["intermediate_size"]))
         routing = Routing(
-            config["n_routed_experts"],
             config["num_experts_per_tok"],
             normalise=config["norm_topk_prob"],
             factor=config.get("routed_scaling_factor") or 1.0,
         )
-        experts = Experts(weights / "mlp", shard, hidden, config["moe_intermediate_size"], routing)
-        return Block(weights, self, attention, experts)
+        return Block(weights, self, attention, Experts(weights / "mlp", shard, self.sizes, routing))
 
     def read_attention(self, weights: Weights, *, sliding: bool) -> Attention:
         config, shard, hidden = self.config, self.shard, self.sizes.hidden
@@ -69,7 +69,7 @@ class MimoDecoder(Decoder):
             shard,
             heads,
             read_mimo_qkv(weights, shard, heads, config),
-            shard.inputs(weights / "o_proj", hidden, heads.num_queries * heads.value_width, packed=False),
+            read_out(weights, shard, heads, hidden, packed=False),
             self.frequencies[sliding],
             window=(config.get("sliding_window_size") or config["sliding_window"]) if sliding else None,
             sinks=sinks,

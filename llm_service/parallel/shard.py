@@ -19,7 +19,9 @@ class Sizes:
     context: int
     heads: tuple[int, ...]  # query heads, for each kind of layer
     kv_heads: tuple[int, ...]  # these are copied where ranks outnumber them
-    widths: tuple[int, ...]  # inner widths of the MLPs
+    widths: tuple[int, ...]  # inner widths of the dense MLPs
+    num_experts: int = 0
+    expert_width: int = 0
 
     def valid_tp(self, scheme: Scheme) -> list[int]:
         return [
@@ -27,7 +29,7 @@ class Sizes:
             for size in range(1, min(self.heads) + 1)
             if all(count % size == 0 for count in self.heads)
             and all(count % size == 0 or size % count == 0 for count in self.kv_heads)
-            and all(width % (size * scheme.column_step) == 0 for width in self.widths)
+            and all(width % (size * scheme.column_step) == 0 for width in (*self.widths, self.expert_width))
         ]
 
     def check_tp(self, size: int, scheme: Scheme) -> None:

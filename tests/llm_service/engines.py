@@ -50,12 +50,30 @@ def run(engine, submits, embeddings=None):
             answer.finish_reason, answer.error = output.finish_reason, output.error
 
 
-def as_logprobs(logprob, vocab):
-    """A `Logprob` whose alternatives are the whole vocabulary, as a tensor."""
-    return torch.tensor([value for _, value in sorted(logprob.top)]).view(vocab)
+def last_logits(engine, submit, embeddings=None, steer=lambda step, logits: logits):
+    """The answer, and the logits behind each of its tokens."""
+    head, seen = engine.executor.runner.model.head, []
+    compute = head.logits
+    head.logits = lambda x: seen.append(compute(x)) or steer(len(seen) - 1, seen[-1])
+    try:
+        (answer,) = run(engine, [submit], embeddings)
+    finally:
+        del head.logits
+    return answer, torch.cat(seen).float().cpu()
 
 
-def golden_submit(family, case, sampling, embeddings, dtype=torch.float32, extra_tokens=()):
+def forced_logits(engine, submit, token_ids, embeddings=None):
+    """The logits of each decode step, when the sampler is made to choose `token_ids`."""
+
+    def steer(step, logits):
+        return (torch.arange(logits.shape[1], device=logits.device) == token_ids[step]).float()[None]
+
+    answer, logits = last_logits(engine, submit, embeddings, steer)
+    assert answer.token_ids == token_ids
+    return logits
+
+
+def golden_submit(family, case, sampling, embeddings, dtype=torch.float32):
     """The case with the golden's own embeddings as one unit, which is added to `embeddings`."""
     config = Checkpoint(ModelOptions(str(goldens.CHECKPOINTS[family]))).config
     if family == "mimo":
@@ -69,7 +87,7 @@ def golden_submit(family, case, sampling, embeddings, dtype=torch.float32, extra
     if places:
         embeddings[key] = memoryview(rows.to(dtype).contiguous().view(torch.uint8).flatten().numpy())
     spans = [Span(key, place, row, 1, len(places)) for row, place in enumerate(places)]
-    return Submit(case.name, [*case.prompt_token_ids, *extra_tokens], spans, sampling)
+    return Submit(case.name, case.prompt_token_ids, spans, sampling)
 
 
 def _mimo_rows(case, kinds):

@@ -12,24 +12,12 @@ from tests.llm_service import engines
 from tests.paths import KIMI, MIMO, MIMO_CHECKPOINT
 
 
-def last_logits(engine, submit, embeddings):
-    """The logits behind each token that the engine samples."""
-    head, seen = engine.executor.runner.model.head, []
-    logits = head.logits
-    head.logits = lambda x: seen.append(logits(x)) or seen[-1]
-    try:
-        (answer,) = engines.run(engine, [submit], embeddings)
-    finally:
-        del head.logits
-    return answer, torch.cat(seen).float().cpu()
-
-
 @pytest.mark.parametrize("family", goldens.CHECKPOINTS)
 def test_logits_and_tokens(family, device):
     engine, embeddings = engines.start(goldens.CHECKPOINTS[family], device), {}
     for case in goldens.cases(family):
         submit = engines.golden_submit(family, case, Sampling(8, logprobs=0), embeddings)
-        answer, logits = last_logits(engine, submit, embeddings)
+        answer, logits = engines.last_logits(engine, submit, embeddings)
         assert answer.token_ids == case.token_ids
         assert [logprob.value for logprob in answer.logprobs] == pytest.approx(case.logprobs, abs=1e-3)
         torch.testing.assert_close(logits[0], case.logits, atol=1e-3, rtol=0)
@@ -52,9 +40,9 @@ def test_kimi_in_bfloat16(device):
     """On a GPU, the experts stay packed as INT4."""
     engine, embeddings, errors = engines.start(KIMI, device, "bfloat16"), {}, []
     for case in goldens.cases("kimi"):
-        for step, expected in enumerate(goldens.tensors("kimi")[f"{case.name}.step_logits"]):
-            submit = engines.golden_submit("kimi", case, Sampling(1), embeddings, torch.bfloat16, case.token_ids[:step])
-            errors.append((last_logits(engine, submit, embeddings)[1][0] - expected).abs().max().item())
+        submit = engines.golden_submit("kimi", case, Sampling(8), embeddings, torch.bfloat16)
+        logits = engines.forced_logits(engine, submit, case.token_ids, embeddings)
+        errors += (logits - goldens.tensors("kimi")[f"{case.name}.step_logits"]).abs().amax(1).tolist()
     assert statistics.median(errors) < 0.25
 
 
@@ -63,7 +51,9 @@ def test_mimo_with_the_other_window(device):
     engine = engines.start(MIMO_CHECKPOINT, device, overrides={"sliding_window_size": golden["other_window_keys"]})
     embeddings = {}
     for case, entry in zip(goldens.cases("mimo"), golden["cases"], strict=True):
-        answer, logits = last_logits(engine, engines.golden_submit("mimo", case, Sampling(8), embeddings), embeddings)
+        answer, logits = engines.last_logits(
+            engine, engines.golden_submit("mimo", case, Sampling(8), embeddings), embeddings
+        )
         assert answer.token_ids == entry["other_window"]["greedy_token_ids"]
         torch.testing.assert_close(
             logits[0], goldens.tensors("mimo")[entry["other_window"]["logits"]], atol=1e-3, rtol=0

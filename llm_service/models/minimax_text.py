@@ -1,0 +1,83 @@
+"""MiniMax-Text-01 and M1: lightning attention in most layers, and a residual stream that is scaled at every step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from llm_service.models.attention import Heads
+from llm_service.models.decoder import Block, Decoder, Mixer
+from llm_service.models.minimax_m2 import MiniMaxDecoder
+from llm_service.models.split_norm import SplitNorm
+from llm_service.models.state import Batch, RecurrentState
+from llm_service.parallel.shard import Shard
+from modeling.checkpoint import Config
+from modeling.kernels.lightning import lightning_attention
+from modeling.linear import Linear
+from modeling.matrix import join_rows
+from modeling.weights import Weights
+
+_OUTPUT_EPS = 1e-6  # the publisher's code ignores rms_norm_eps for this norm
+
+
+class LightningAttention:
+    def __init__(self, weights: Weights, shard: Shard, heads: Heads, hidden: int, depth: float) -> None:
+        """`depth` runs from 0 in the model's first layer to 1 in its last, which forgets most slowly."""
+        count, width, tp = heads.num_queries, heads.key_width, shard.tp
+        qkv = shard.outputs(weights / "qkv_proj", count, 3 * width, hidden, packed=True)
+        gate = shard.outputs(weights / "output_gate", count, width, hidden, packed=True)
+        self.project, self.widths = Linear(join_rows([qkv, gate])), [qkv.num_outputs, gate.num_outputs]
+        self.norm = SplitNorm(tp, [weights.read("norm.weight", [count * width], tp.part(count, width))], _OUTPUT_EPS)
+        self.out = Linear(shard.inputs(weights / "out_proj", hidden, count * width, packed=True))
+        for derived in ("slope_rate", "query_decay", "key_decay", "diagonal_decay"):
+            weights.discard(derived)
+        rates = 2 ** (-8 * torch.arange(1, count + 1) / count) * (1 - depth + 1e-5)
+        self.rates = rates[tp.part(count)].to(weights.device)
+        self.state = RecurrentState(tp.part(count), count, width)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        qkv, gate = self.project(x).split(self.widths, -1)
+        qkv, (states,) = qkv.unflatten(1, (len(self.rates), -1)), self.state.tensors
+        mixed = lightning_attention(qkv, self.rates, states, batch.state_slots, batch.sequences).flatten(1)
+        self.norm(mixed)
+        return self.out(mixed.mul_(gate.sigmoid()))
+
+
+class ScaledBlock(Block):
+    """Each sublayer makes alpha * stream + beta * output. Post-norm takes the normalised stream there."""
+
+    def __init__(
+        self, weights: Weights, decoder: Decoder, attention: Mixer, feed_forward: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__(weights, decoder, attention, feed_forward)
+        config, kind = decoder.config, "linear" if isinstance(attention, LightningAttention) else "full"
+        self.post_norm = config.get("postnorm", "layer_types" in config)
+        self.first_factors = _factors(config, f"{kind}_attention", f"{kind}_attn")
+        self.second_factors = _factors(config, "mlp", "mlp")
+
+    def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
+        x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
+        x = self._scale(self.attention(x, batch), x, residual, *self.first_factors)
+        x = self.second_norm.add(x, residual)
+        return self._scale(self.feed_forward(x), x, residual, *self.second_factors)
+
+    def _scale(self, term: Tensor, normed: Tensor, residual: Tensor, alpha: float, beta: float) -> Tensor:
+        torch.mul(normed if self.post_norm else residual, alpha, out=residual)
+        return self.tp.sum(term if beta == 1 else term.mul_(beta))
+
+
+def _factors(config: Config, original: str, hf: str) -> list[float]:
+    """Alpha and beta, under either dialect's names."""
+    return [config.get(f"layernorm_{original}_{x}", config.get(f"{hf}_{x}_factor", 1.0)) for x in ("alpha", "beta")]
+
+
+class MiniMaxTextDecoder(MiniMaxDecoder):
+    def read_block(self, weights: Weights, index: int) -> Block:
+        kinds = self.config.get("layer_types") or self.config["attn_type_list"]
+        attention: Mixer
+        if kinds[index] in (0, "linear_attention"):
+            depth = index / max(1, self.sizes.num_layers - 1)
+            attention = LightningAttention(weights / "self_attn", self.shard, self.heads, self.sizes.hidden, depth)
+        else:
+            attention = self.read_attention(weights / "self_attn")
+        return ScaledBlock(weights, self, attention, self.read_experts(weights, softmax=True, bias=None))
