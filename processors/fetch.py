@@ -32,8 +32,10 @@ CONNECT_SECONDS = 5  # for each address of a host but its last
 class Allowance:
     """The bytes that one request's media may still take. Its parts are each within the limits, but may be many."""
 
-    def __init__(self, limits: MediaLimits) -> None:
+    def __init__(self, limits: MediaLimits, count: Callable[[int], None] = lambda num_bytes: None) -> None:
+        """`count` is told of every byte taken, and may refuse it by raising."""
         self._limit = self._left = limits.max_request_media_bytes
+        self._count = count
         self._lock = threading.Lock()
 
     def take(self, num_bytes: int) -> None:
@@ -41,6 +43,7 @@ class Allowance:
             self._left -= num_bytes
         if self._left < 0:
             raise MediaError(f"The request's media totals over {self._limit:,} bytes (--max-request-media-bytes).")
+        self._count(num_bytes)
 
 
 def decode_base64(text: str, start: int = 0) -> bytes:

@@ -13,16 +13,16 @@ from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
 from protocol.errors import Expired
 from protocol.generation import Output
-from tests.llm_service.api.test_exchange import HANG, HELLO, ScriptedService
+from tests.llm_service.api.test_exchange import HANG, HELLO, ScriptedService, image, saying
 from tests.stand_ins import in_loop, make_work, open_pool, stand_ins, until
 
 ROUTE = "/v1/chat/completions"
 LAST = Output("r", [39], finish_reason="length")
 
 
-def serve(*steps, max_requests=10, max_bytes=10_000, seconds=60):
+def serve(*steps, max_requests=10, max_bytes=10_000):
     service = ScriptedService()
-    service.admission = Admission(max_requests, max_bytes, seconds)
+    service.admission = Admission(max_requests, max_bytes, 600)
     service.play(*steps)
     transport = httpx.ASGITransport(create_app(service, ApiOptions(max_body_bytes=50_000)))
     return service, httpx.AsyncClient(transport=transport, base_url="http://test")
@@ -58,6 +58,24 @@ async def test_a_body_that_is_still_coming_fills_the_queue(limit, declared):
 
 
 @in_loop
+async def test_a_download_counts_as_it_arrives():
+    service, http = serve(LAST)
+
+    async def origin(reader, writer):
+        await reader.readline()
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n" + bytes(9000))
+        await reader.read()
+
+    async with await asyncio.start_server(origin, "127.0.0.1", 0) as server:
+        body = {"messages": saying(image(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"))}
+        first = asyncio.create_task(http.post(ROUTE, json=body))
+        await until(lambda: service.admission.num_bytes > 9000)
+        assert (await http.post(ROUTE, json=body)).status_code == 429
+        first.cancel()
+        await until(lambda: service.admission.num_bytes == 0)
+
+
+@in_loop
 async def test_a_lone_body_always_fits_and_one_that_never_can_is_not_told_to_retry():
     (service, http), gap = serve(LAST), asyncio.Event()
     first = asyncio.create_task(http.post(ROUTE, content=upload(padded(20_000), gap)))
@@ -78,8 +96,12 @@ async def test_a_body_that_stops_coming_gives_its_place_up(monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 @in_loop
 async def test_the_deadline_ends_a_request_once_and_stops_its_work(stream):
-    service, http = serve(Output("r", [39]), HANG, seconds=1.5)
-    response = await http.post(ROUTE, json={"messages": HELLO, "stream": stream})
+    service, http = serve(Output("r", [39]), HANG)
+    asking = asyncio.create_task(http.post(ROUTE, json={"messages": HELLO, "stream": stream}))
+    await until(lambda: service.hung.acquire(blocking=False))
+    (ticket,) = service.admission._tickets.values()
+    ticket.timer.reschedule(0)  # the deadline comes now, however long the first token took
+    response = await asking
     assert response.status_code == (200 if stream else 504)
     last = response.text.strip().rpartition("data: ")[2]
     assert "--request-timeout" in json.loads(last)["error"]["message"] and response.text.count('"error"') == 1

@@ -1,6 +1,8 @@
 import asyncio
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from encoder_service.encoder import Encoder
 from encoder_service.options import EncoderOptions
@@ -9,6 +11,7 @@ from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.layout import Rows, Work
 from processors.options import MediaLimits, MediaOptions
+from protocol.errors import Unavailable
 from protocol.units import MediaError
 from tests import servers
 from tests.paths import MEDIA, MIMO, MIMO_CHECKPOINT
@@ -45,6 +48,18 @@ async def test_the_encoder_command_returns_the_local_rows_over_an_encrypted_link
                 assert data.cast("f").tolist() == pytest.approx(expected.data.cast("f").tolist(), abs=1e-5)
             with pytest.raises(MediaError):
                 await pool.encode(plan(local, "image", MEDIA / "truncated.jpg")[0], "request")
+
+
+@pytest.mark.parametrize("is_sticky", [False, True])
+def test_only_an_error_that_outlasts_its_batch_is_a_fault(local, monkeypatch, is_sticky):
+    monkeypatch.setattr(local, "fault", None)
+    monkeypatch.setattr(local, "device", torch.device("cuda:0"))
+    monkeypatch.setattr(local, "_encode", Mock(side_effect=RuntimeError))
+    monkeypatch.setattr(torch.cuda, "synchronize", Mock(side_effect=RuntimeError if is_sticky else None))
+    (work,) = plan(local, "image", MEDIA / "twin_red.png")
+    with pytest.raises(Unavailable):
+        local.submit(work.unit, work.source, "request").result()
+    assert bool(local.fault) == is_sticky
 
 
 @in_loop
