@@ -19,6 +19,7 @@ To call tools, answer in this form, with one call on each line:
 <tool_calls>
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_calls>"""
+_PLAIN_RESULT = "\nUse this to answer my question in plain words."  # without it, SmolVLM2 overlooks the result
 
 
 @dataclass
@@ -109,7 +110,8 @@ def _minimax_m1(chat: Conversation) -> None:
 
 def _plain(chat: Conversation) -> None:
     for message, _, name in chat.results():
-        message.update(role="user", content=[_text(f"The tool {name} returned: "), *parts_of(message)])
+        content = [_text(f"The tool {name} returned: "), *parts_of(message), _text(_PLAIN_RESULT)]
+        message.update(role="user", content=content)
     _write_calls(chat, _json_lines)
     if chat.tools:
         offer = _PLAIN_TOOLS.format(tools="\n".join(_json(tool["function"]) for tool in chat.tools))

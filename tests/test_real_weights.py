@@ -83,8 +83,8 @@ def test_a_streamed_tool_call_round_trip(server):
     assert (choice.finish_reason, call.function.parsed_arguments) == ("tool_calls", Weather(city="Paris"))
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Snow, 17 degrees below zero."}]
-    chunks = server.client.chat.completions.create(messages=messages, stream=True, tool_choice="none", **settings)
-    assert "snow" in "".join(chunk.choices[0].delta.content for chunk in chunks).lower()
+    chunks = server.client.chat.completions.create(messages=messages, stream=True, **settings)
+    assert "17 degrees below" in "".join(chunk.choices[0].delta.content for chunk in chunks).lower()
 
 
 def test_an_answer_in_a_schema(server):

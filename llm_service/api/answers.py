@@ -1,13 +1,11 @@
 """The form that a chat answer must take, as a grammar for the engine and a splitter for what it writes."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-
-from llguidance import LLMatcher
+from functools import lru_cache, partial
 
 from llm_service.api.calls import FORMATS, Offer
+from llm_service.api.grammar_trial import find_fault
 from llm_service.api.lark import Lark, Schema
 from llm_service.api.schema import ChatBody, Function, JsonObject, JsonSchema, NamedChoice
 from llm_service.api.splitter import END_THINK, THINK, Splitter, Stage
@@ -29,6 +27,7 @@ class Forms:
 
     def __init__(self, family: str, dialect: str, tokenizer: Tokenizer) -> None:
         self._reasons, self._format, self._tokenizer = family in _REASONING_FAMILIES, FORMATS[dialect], tokenizer
+        self._find_fault = lru_cache(128)(find_fault)
 
     def choose(self, body: ChatBody, prompt_ids: list[int]) -> Form:
         stage = self._first_stage(prompt_ids)
@@ -57,7 +56,7 @@ class Forms:
         lark, form, answers = Lark(self._tokenizer.added), self._format, []
         if schema is not None:
             answers.append(f"{lark.SPACE} {lark.json(schema, strict=True)}")
-            _check(lark.grammar(answers[0]), "response_format")
+            self._check(lark.grammar(answers[0]), "response_format")
         if functions:
             begin, call = lark.tag(form.begin), lark.either(form.rule(lark, function) for function in functions)
             repeat = "+" if form.shares_section else ""
@@ -67,11 +66,15 @@ class Forms:
                 answers.append(f"{lark.SPACE} {begin} {sections}")
             else:
                 answers += [lark.ANYTHING, f"{lark.through(form.begin)} {sections}"]
-            _check(lark.grammar(answers[-1]), "tools")
+            self._check(lark.grammar(answers[-1]), "tools")
         thought = "" if stage == "content" else lark.through(END_THINK)
         if stage == "opening":
             thought = f"({lark.tag(THINK)} {thought})?"
         return lark.grammar(f"{thought} {lark.either(answers)}")
+
+    def _check(self, grammar: str, param: str) -> None:
+        if fault := self._find_fault(grammar):
+            raise RequestError(f"The JSON schema in {param} cannot be enforced: {fault}.", param)
 
 
 def _schema(body: ChatBody) -> Schema | None:
@@ -81,12 +84,3 @@ def _schema(body: ChatBody) -> Schema | None:
         case JsonObject():
             return {"type": "object"}
     return None
-
-
-def _check(grammar: str, param: str) -> None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        # The first line names the keyword. The rest quotes our grammar, or is a backtrace.
-        reason = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", messages[0].partition("\n")[0])
-        reason = "it is too complex" if reason.startswith("panic") else reason[:200].rstrip(":.")
-        raise RequestError(f"The JSON schema in {param} cannot be enforced: {reason}.", param)

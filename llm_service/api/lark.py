@@ -5,10 +5,13 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from protocol.errors import RequestError
+
 Schema = dict[str, Any]
 
 # With free whitespace, a weak model can pad for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_MAX_CHARACTERS = 2_000_000
 
 
 class Lark:
@@ -20,6 +23,7 @@ class Lark:
     def __init__(self, added_tokens: dict[str, int]) -> None:
         self._added = added_tokens
         self._rules: list[str] = []
+        self._num_characters = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -52,6 +56,9 @@ class Lark:
         return self._define("rule", "%json " + json.dumps(schema | {"x-guidance": options}))
 
     def _define(self, kind: str, body: str, options: str = "") -> str:
+        self._num_characters += len(body)
+        if self._num_characters > _MAX_CHARACTERS:
+            raise RequestError("The JSON schemas in tools or response_format are too large to enforce.")
         name = f"{kind}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name

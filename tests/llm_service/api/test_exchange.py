@@ -18,7 +18,7 @@ from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
-from processors.base import load_processor
+from processors.base import Processor, load_processor
 from processors.options import MediaLimits
 from protocol.errors import Overloaded, RequestError, Unavailable
 from protocol.generation import Output
@@ -254,3 +254,36 @@ def test_the_openapi_document_describes_the_bodies(http):
     document = http.get("/openapi.json").json()
     reference = document["paths"]["/v1/completions"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert document["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["required"] == ["prompt"]
+
+
+def test_the_epd_block_covers_every_choice(service, http, monkeypatch):
+    async def generate(request_id, prompt, sampling, tally, cache_salt=""):
+        follows = request_id.endswith("-1")
+        tally.count(b"shared", "cached" if follows else "remote")
+        tally.count(b"again", "local" if follows else "skipped")
+        tally.timings_ms.update({"prefill": 1, "decode": 20} if follows else {"prefill": 5, "decode": 10})
+        yield Output("r", [39], finish_reason="length")
+
+    monkeypatch.setattr(service, "generate", generate)
+    block = chat(http, n=2).json()["epd"]
+    assert block["units"] == {"remote": 1, "local": 1, "cached": 0, "skipped": 0}
+    assert (block["timings_ms"]["prefill"], block["timings_ms"]["decode"]) == (6, 20)
+
+
+def test_a_text_only_model_refuses_images_and_video_and_takes_speech(service, http, monkeypatch):
+    monkeypatch.setattr(service, "processor", Processor(service.checkpoint, "float32", service.limits))
+    service.play(Output("r", [39], finish_reason="length"))
+    for kind in ("image", "video"):
+        error = chat(http, messages=saying({"type": f"{kind}_url", f"{kind}_url": "data:,"})).json()["error"]
+        assert error["message"] == f"messages[0].content[0]: this model takes no {kind}. It takes text, audio."
+    assert chat(http, messages=saying(recording("speech.wav"))).json()["epd"]["transcripts"]
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_schema_that_would_crash_or_hang_its_compiler_is_refused(http, endless):
+    links = {str(i): {"properties": {"a": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(3000)}
+    chain = {"$ref": "#/$defs/0", "$defs": links | {"3000": {}}}
+    patterns = {"allOf": [{"type": "string", "pattern": f"a{i}"} for i in range(500)]}
+    response = chat(http, response_format=shaped(patterns if endless else chain))
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "response_format")
+    assert "too complex" in response.text

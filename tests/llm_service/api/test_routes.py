@@ -7,21 +7,14 @@ import httpx
 import openai
 import pytest
 
-from tests import servers
-from tests.paths import MEDIA, MIMO, MIMO_CHECKPOINT
+from tests.paths import MEDIA, MIMO
 
 CASES = json.loads((MIMO / "cases.json").read_text())["cases"]
 CASE = next(case for case in CASES if not case["media"])
 PROMPT, GREEDY, TEXT = CASE["prompt_token_ids"], CASE["greedy_token_ids"], CASE["greedy_text"]
-END_OF_TURN = 258
+END_OF_TURN, THINK, END_THINK = 258, 263, 264
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
-
-
-@pytest.fixture(scope="module")
-def server():
-    with servers.llm(MIMO_CHECKPOINT, "--dtype=float32") as running:
-        yield running
 
 
 def chat(server, extra=None, **arguments):
@@ -138,3 +131,56 @@ def test_a_file_that_breaks_while_decoding_is_refused_before_the_stream(server):
 def test_models_and_metrics(server):
     assert [model.id for model in server.client.models.list()] == [server.model]
     assert "# TYPE epd_" in httpx.get(f"{server.url}/metrics", trust_env=False).text
+
+
+def test_every_choice_is_held_to_its_format_beside_a_free_request(server):
+    schema = {"type": "array", "items": {"enum": ["é", 7]}, "minItems": 2, "maxItems": 3}
+    shaped = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    arguments = {"response_format": shaped, "n": 3, "temperature": 1, "seed": 1, "max_tokens": 40, "logprobs": True}
+    with chat(server, {"ignore_eos": True}, max_tokens=100, stream=True) as free:
+        answer = chat(server, chat_template_kwargs={"enable_thinking": False}, **arguments)
+        assert [token_id for chunk in free for token_id in chunk.choices[0].token_ids][: len(GREEDY)] == GREEDY
+    for choice in answer.choices:
+        items = json.loads(choice.message.content)
+        assert choice.finish_reason == "stop" and 2 <= len(items) <= 3 and set(items) <= {"é", 7}
+        assert len(choice.token_ids) == len(choice.logprobs.content) == len(choice.message.content.encode()) + 1
+
+
+def test_a_forced_call_follows_the_reasoning_and_its_result_may_hold_media(server):
+    tool = {"type": "function", "function": {"name": "look", "parameters": {"properties": {"x": {"const": 1}}}}}
+    tool["function"]["parameters"]["required"] = ["x"]
+    photo = {"type": "image_url", "image_url": {"url": f"data:;base64,{inline(MIMO / 'inputs/photo.png')}"}}
+    messages, thinking = [{"role": "user", "content": "Look."}], {"enable_thinking": True}
+    arguments = {"tools": [tool], "tool_choice": tool, "max_tokens": 99, "chat_template_kwargs": thinking}
+    answer = chat(server, messages=messages, logit_bias={THINK: 100, END_THINK: 100}, **arguments)
+    (choice,) = answer.choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, choice.token_ids[:2]) == (
+        "tool_calls",
+        None,
+        [THINK, END_THINK],
+    )
+    assert (call.function.name, json.loads(call.function.arguments)) == ("look", {"x": 1})
+    assert answer.usage.completion_tokens_details.reasoning_tokens == 1
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": [photo]}]
+    assert chat(server, messages=messages, tools=[tool]).usage.prompt_tokens_details.image_tokens == 15
+
+
+def test_a_schema_that_no_text_meets_fails_its_request_alone(server):
+    shaped = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"$ref": "#"}}}
+    with pytest.raises(openai.BadRequestError, match="format"):
+        chat(server, response_format=shaped, chat_template_kwargs={"enable_thinking": False})
+    assert chat(server).choices[0].token_ids == GREEDY
+
+
+def test_media_options_change_the_count_or_are_refused(server):
+    def count(kind, name, detail=None, **options):
+        link = {"url": f"data:;base64,{inline(MEDIA / name)}", "detail": detail}
+        messages = [{"role": "user", "content": [{"type": f"{kind}_url", f"{kind}_url": link}]}]
+        usage = chat(server, {"mm_processor_kwargs": options}, messages=messages, max_tokens=1).usage
+        return getattr(usage.prompt_tokens_details, f"{kind}_tokens")
+
+    assert count("image", "card.png", max_pixels=4096) < count("image", "card.png")
+    assert count("video", "clip.mp4", max_frames=2) < count("video", "clip.mp4")
+    with pytest.raises(openai.BadRequestError, match="max_frames"):
+        count("video", "clip.mp4", max_frames=10**6)

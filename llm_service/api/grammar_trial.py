@@ -1,0 +1,47 @@
+"""Compiles a client's grammar before the engine has to.
+
+llguidance overflows its stack on a long chain of references, and never finishes an `allOf` of fifty patterns. So the
+trial is a process of its own, which runs this file.
+"""
+
+import re
+import resource
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher
+
+_CPU_SECONDS = 2  # the engine will stop for as long when it compiles the same grammar
+_MEMORY_BYTES = 2 << 30
+_STACK_BYTES = 2 << 20  # a quarter of what the engine has
+_TOO_COMPLEX = "it is too complex"
+
+
+def find_fault(grammar: str) -> str:
+    """Why the grammar cannot be used, or nothing. Blocking."""
+    command = [sys.executable, "-P", __file__]
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
+    if trial.returncode < 0:  # ended by a signal
+        return _TOO_COMPLEX
+    trial.check_returncode()
+    return trial.stdout.decode()
+
+
+def _compile(grammar: str) -> str:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if not failed:
+        return ""
+    # The first line names the keyword. The rest quotes our grammar, or is a backtrace.
+    reason = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", messages[0].partition("\n")[0])
+    return _TOO_COMPLEX if not reason or reason.startswith("panic") else reason[:200].rstrip(":.")
+
+
+if __name__ == "__main__":
+    for kind, limit in ((resource.RLIMIT_CPU, _CPU_SECONDS), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
+        resource.setrlimit(kind, (limit, limit))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    fault = ThreadPoolExecutor(1).submit(_compile, sys.stdin.buffer.read().decode()).result()
+    sys.stdout.buffer.write(fault.encode())
