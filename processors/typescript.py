@@ -19,7 +19,7 @@ def declare(tools: list[Schema]) -> str | None:
     """None if a schema has no such spelling. The model is then shown JSON, as its publisher does."""
     try:
         functions = "\n".join(_Function(tool["function"]).text for tool in tools)
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError):
         return None
     return f"# Tools\n\n## functions\nnamespace functions {{\n{functions}\n}}\n"
 

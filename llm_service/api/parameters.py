@@ -8,12 +8,15 @@ from typing import Any
 import msgspec
 
 from llm_service.api.lark import Lark, Schema
+from protocol.errors import RequestError
 
 END = "</parameter>"
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _KINDS = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}  # by first character
 _MAX_OPTIONS = 1024
+# What a list of lines, one for each declared parameter, cannot be held to.
+_ACROSS_PARAMETERS = {"not", "if", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
 
 
 def is_json(text: str) -> bool:
@@ -57,6 +60,10 @@ class Parameters:
         newline, orders = lark.text("\n"), []
         for one in self._objects:
             properties, required = _properties(one), _required(one)
+            if beyond := sorted(one.keys() & ({"allOf"} | (_ACROSS_PARAMETERS if strict else set()))):
+                raise RequestError(
+                    f"This model's calls cannot be held to {beyond[0]} over a tool's parameters.", "tools"
+                )
             lines = []
             for key in dict.fromkeys([*properties, *required]):
                 value = lark.either(self._values(lark, properties.get(key), strict))

@@ -25,7 +25,7 @@ class Grammars:
         from llguidance import LLMatcher
         from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
-        bits, errors = allocate_token_bitmask(len(requests), self._vocab_size), {}
+        bits, errors = allocate_token_bitmask(len(requests), self._tokenizer().vocab_size), {}
         for row, request in enumerate(requests):
             if request.sampling.grammar is None:
                 continue
@@ -37,7 +37,7 @@ class Grammars:
             self._matchers[request] = matcher, len(request.token_ids)
             fill_next_token_bitmask(matcher, bits, row)
             if matcher.is_error():
-                errors[row] = f"The output cannot follow the requested format: {matcher.get_error().splitlines()[0]}"
+                errors[row] = "The output cannot follow the requested format: it has no way on, or is too complex."
         words = upload(bits, np.int32, device)
         allowed = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=device)) & 1
         return allowed.flatten(1)[:, : self._vocab_size].bool(), errors
