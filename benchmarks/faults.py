@@ -120,8 +120,9 @@ class Run:
         self._stack, self._num_requests, self._seed = stack, num_requests, seed
         flags = [*FLAGS, f"--shared-key={secrets.token_hex(16)}"]
         self._victims = victims(flags, far)
+        self._launched: list[servers.Server] = []
         for victim in self._victims:
-            victim.server = stack.enter_context(victim.launch())
+            self._launch(victim)
         flags += [f"{victim.stage.flag}={victim.server.url}" for victim in self._victims]
         self._llm = stack.enter_context(servers.llm(MIMO_CHECKPOINT, *flags, *LLM_FLAGS, wait=False))
         self._http = client.connect()
@@ -155,8 +156,7 @@ class Run:
         ended, retries = counts["epd_responses_total"], counts["epd_pool_retries_total"]
         growth = {name: _growth(samples) for name, samples in self._memory.items()}
         levelled = max(growth.values()) < MAX_GROWTH if self._num_requests >= MIN_REQUESTS_FOR_GROWTH else None
-        logs = [self._llm.log, *(victim.server.log for victim in self._victims)]
-        tracebacks = sum(log.count("Traceback") for log in logs)
+        tracebacks = sum(server.log.count("Traceback") for server in [self._llm, *self._launched])
         return [
             ("Requests", _listed(self._sent), None),
             ("Faults", _listed(self._struck), None),
@@ -175,6 +175,10 @@ class Run:
             ("Tracebacks in the logs", str(tracebacks), not tracebacks),
             ("Memory over the second half", ", ".join(f"{n} {g:+.1%}" for n, g in growth.items()), levelled),
         ]
+
+    def _launch(self, victim: Victim) -> None:
+        victim.server = self._stack.enter_context(victim.launch())
+        self._launched.append(victim.server)
 
     def _schedule(self, rng: random.Random) -> defaultdict[int, list[tuple[Victim, str]]]:
         """Each victim takes its faults in turn. In every third round, from the first, all are struck at once."""
@@ -205,7 +209,7 @@ class Run:
                 process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
                 if await asyncio.to_thread(process.wait) and fault == "restart":
                     self._wrong.append(f"{victim.name} drained with status {process.returncode}")
-                victim.server = self._stack.enter_context(victim.launch())
+                self._launch(victim)
                 await client.until(self._http, victim.server, lambda _: True)
 
     async def _send(self, number: int, order: Order) -> None:
