@@ -81,7 +81,7 @@ def victims(flags: list[str], far: network.FarSide | None) -> list[Victim]:
     return [
         Victim("encoder 0", ENCODER, steady, ("partition", "freeze", "pause") if far else ("freeze", "pause"), far),
         Victim("encoder 1", ENCODER, partial(encoder, port=servers.free_port()), ("kill", "restart")),
-        Victim("encoder 2", ENCODER, partial(encoder, port=servers.free_port()), ("freeze", "kill", "pause")),
+        Victim("encoder 2", ENCODER, partial(encoder, port=servers.free_port()), ("freeze", "kill", "slowdown")),
     ]
 
 
@@ -205,6 +205,12 @@ class Run:
                 process.send_signal(signal.SIGSTOP)
                 await asyncio.sleep(LONG_SECONDS if fault == "freeze" else 2)
                 process.send_signal(signal.SIGCONT)
+            elif fault == "slowdown":  # to a twentieth, with its heartbeat still in time
+                for _ in range(LONG_SECONDS):
+                    process.send_signal(signal.SIGSTOP)
+                    await asyncio.sleep(0.95)
+                    process.send_signal(signal.SIGCONT)
+                    await asyncio.sleep(0.05)
             else:
                 process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
                 if await asyncio.to_thread(process.wait) and fault == "restart":

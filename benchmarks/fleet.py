@@ -27,7 +27,7 @@ from tests.servers import Server
 
 CORES = sorted(os.sched_getaffinity(0))
 TINY = ("--dtype=float32", "--device=cpu", "--embedding-cache-mb=0")
-REAL = ("--dtype=bfloat16", "--device=cpu")
+REAL = ("--device=cpu",)
 ALL_CORES = {"OMP_NUM_THREADS": str(len(CORES))}
 BURST = 200
 NUM_UNITS, UNIT_SECONDS = 256, 0.1

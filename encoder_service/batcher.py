@@ -149,7 +149,7 @@ class Batcher:
             outcomes = self._encode([job.unit for job in batch], [job.media for job in batch if job.media])
         except Exception as error:
             if len(batch) > 1:
-                log.warning("Splitting a batch of %d units after %s", len(batch), type(error).__name__)
+                log.warning("Splitting a batch for %s after %s", self._owners(*batch), type(error).__name__)
             else:
                 log.exception("The %s tower failed for %s", batch[0].unit.tower, self._owners(batch[0]))
                 outcomes = [Unavailable(f"The {batch[0].unit.tower} tower failed on this media.")]
@@ -194,9 +194,9 @@ class Batcher:
         job.media = None
         self._can_decode.notify()
 
-    def _owners(self, job: _Job) -> str:
+    def _owners(self, *jobs: _Job) -> str:
         with self._lock:
-            return ", ".join(sorted(set(job.waiters.values())))
+            return ", ".join(sorted({owner for job in jobs for owner in job.waiters.values()}))
 
 
 def _num_bytes(media: Media) -> int:

@@ -49,29 +49,34 @@ class Worker(ABC):
 W = TypeVar("W", bound=Worker)
 
 
-def rank(workers: Sequence[W], key: bytes, kind: str, cost: int) -> W:
-    """The first worker in the key's rendezvous order that would finish about as soon as any."""
-    # A worker with no measurement is taken to be as fast as the best, so that it gets work and is measured.
-    best_pace: dict[str, float] = {}
-    for worker in workers:
-        for name, pace in worker.link.status.pace.items():
-            best_pace[name] = min(pace, best_pace.get(name, pace))
+class Forecast:
+    """When workers would finish, by their measured pace."""
 
-    def seconds(worker: W, kind: str, cost: int) -> float:
-        best = best_pace.get(kind, 1e-4)
+    def __init__(self, workers: Iterable[Worker]) -> None:
+        # A worker with no measurement is taken to be as fast as the best, so that it gets work and is measured.
+        self._best_pace: dict[str, float] = {}
+        for worker in workers:
+            for kind, pace in worker.link.status.pace.items():
+                self._best_pace[kind] = min(pace, self._best_pace.get(kind, pace))
+
+    def seconds(self, worker: Worker, kind: str, cost: int) -> float:
+        best = self._best_pace.get(kind, 1e-4)
         pace = worker.link.status.pace.get(kind, best)
         return cost * (pace if pace > SAME_PACE * best else best)
 
-    finish = {
-        worker: worker.link.round_trip
-        + worker.link.status.backlog
-        + sum(seconds(worker, *owed) for owed in worker.owed.items())
-        + seconds(worker, kind, cost)
-        for worker in workers
-    }
+    def finish(self, worker: Worker) -> float:
+        """Seconds until all that it holds now would be back."""
+        owed = sum(self.seconds(worker, kind, cost) for kind, cost in worker.owed.items())
+        return worker.link.round_trip + worker.link.status.backlog + owed
+
+
+def rank(workers: Sequence[W], key: bytes, kind: str, cost: int) -> W:
+    """The first worker in the key's rendezvous order that would finish about as soon as any."""
+    forecast = Forecast(workers)
+    finish = {worker: forecast.finish(worker) + forecast.seconds(worker, kind, cost) for worker in workers}
     soonest = min(finish.values())
     # Half a job of slack: noise does not move a key, and one job of queue does.
-    close = [worker for worker in workers if finish[worker] - soonest <= seconds(worker, kind, cost) / 2]
+    close = [worker for worker in workers if finish[worker] - soonest <= forecast.seconds(worker, kind, cost) / 2]
     return max(close, key=lambda worker: hashlib.sha256(key + str(worker.link.address).encode()).digest())
 
 

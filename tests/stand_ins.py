@@ -35,6 +35,7 @@ FINGERPRINT = Fingerprint("stand-in", "float32", "none")
 COMMAND = [sys.executable, "-m", "tests.stand_ins"]
 ROOT = Path(__file__).parent.parent
 CACHE_BYTES = 1 << 20
+SLOWDOWN = 20
 
 
 def make_work(source, num_rows=2, **recipe):
@@ -70,7 +71,7 @@ class StandIn:
         decode(unit, source)
         recipe = json.loads(unit.recipe)
         if self._waits:
-            time.sleep(recipe.get("wait", 0))
+            time.sleep(recipe.get("wait", 0) * (SLOWDOWN if recipe.get("slow_pid") == os.getpid() else 1))
             if recipe.get("sticky"):
                 self.fault = "The device is unusable."
                 raise RuntimeError(self.fault)

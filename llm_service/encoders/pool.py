@@ -9,9 +9,10 @@ from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from llm_service.encoders.balance import recall_misplaced
 from llm_service.encoders.local import LocalEncoder
 from llm_service.encoders.options import PoolOptions
-from llm_service.encoders.remote import RemoteEncoder
+from llm_service.encoders.remote import Recalled, RemoteEncoder
 from llm_service.encoders.trial import DecodeTrial
 from processors.layout import Work
 from protocol.errors import Unavailable
@@ -36,6 +37,7 @@ class Flight:
     """A unit on its way, shared by every request that wants it."""
 
     task: asyncio.Task[Answer]
+    tried: list[RemoteEncoder]  # those that lost it
     num_waiters: int = 0
 
 
@@ -59,6 +61,7 @@ class EncoderPool:
         self._hidden_size = hidden_size
         self._value_bytes = 4 if fingerprint.dtype == "float32" else 2
         self._flights: dict[bytes, Flight] = {}
+        self._balancing: list[asyncio.Task[None]] = []
         self._credit_returned = asyncio.Event()
         self._credit_line = asyncio.Lock()  # first come, first served; only the head is woken
         self._turnstiles: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by request
@@ -67,6 +70,7 @@ class EncoderPool:
         )
         self._units = Counter("epd_pool_units", "Units encoded, by where.", ["where"], registry=registry)
         self._retries = Counter("epd_pool_retries", "Units that an encoder lost.", registry=registry)
+        self._moves = Counter("epd_pool_moves", "Units taken back from a long queue.", registry=registry)
         self._fallbacks = Counter("epd_pool_fallbacks", "Units that no encoder could take.", registry=registry)
         Gauge("epd_pool_encoders", "Encoders that take work.", registry=registry).set_function(
             lambda: self.num_encoders
@@ -87,9 +91,10 @@ class EncoderPool:
         if self._trial:
             await self._trial.start()
         await self._fleet.start()
+        self._balancing = [asyncio.create_task(self._balance())] if self._has_fleet else []
 
     async def close(self) -> None:
-        tasks = [flight.task for flight in self._flights.values()]
+        tasks = [*self._balancing, *(flight.task for flight in self._flights.values())]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -101,7 +106,8 @@ class EncoderPool:
         """Raises `MediaError` or `Unavailable`. The work stops when the last task that waits for it is cancelled."""
         key = work.unit.key
         if key not in self._flights:
-            self._flights[key] = Flight(asyncio.create_task(self._place(work, request_id)))
+            tried: list[RemoteEncoder] = []
+            self._flights[key] = Flight(asyncio.create_task(self._place(work, request_id, tried)), tried)
         flight = self._flights[key]
         flight.num_waiters += 1
         try:
@@ -112,13 +118,12 @@ class EncoderPool:
                 del self._flights[key]
                 flight.task.cancel()
 
-    async def _place(self, work: Work, request_id: str) -> Answer:
+    async def _place(self, work: Work, request_id: str, tried: list[RemoteEncoder]) -> Answer:
         unit, trial = work.unit, self._trial
         if trial:
             trial.refuse_if_known(work)
         if self._competes and self._local and (hit := self._local.encoder.lookup(unit.key)):
             return self._answer(hit, "local")
-        tried: list[RemoteEncoder] = []
         while True:
             encoders = self._untried(tried)
             # The file may be what ended the last attempt. It gets a second encoder untested only if a third remains.
@@ -135,9 +140,17 @@ class EncoderPool:
                 local = self._local if self._competes and not tried else None
                 if local and local.price(unit, self.num_running) < encoder.price(work):
                     return self._answer(await local.encode(work, request_id), "local")
-                if encoded := await self._attempt(encoder, work, request_id):
+                if encoded := await self._attempt(encoder, work, request_id, tried):
                     return self._answer(encoded, "remote")
-                tried.append(encoder)
+
+    async def _balance(self) -> None:
+        def can_take(encoder: RemoteEncoder, unit: Unit) -> bool:
+            return encoder.has_credit(unit) and encoder not in self._flights[unit.key].tried
+
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            if len(encoders := self._fleet.ready()) > 1:
+                recall_misplaced(encoders, can_take)
 
     def _answer(self, encoded: Encoded, where: Literal["remote", "local"]) -> Answer:
         answer: Answer = encoded.data, "cached" if encoded.cached else where
@@ -148,12 +161,18 @@ class EncoderPool:
         ready = self._fleet.ready() if len(tried) < MAX_REMOTE_ATTEMPTS else []
         return [encoder for encoder in ready if encoder not in tried]
 
-    async def _attempt(self, encoder: RemoteEncoder, work: Work, request_id: str) -> Encoded | None:
+    async def _attempt(
+        self, encoder: RemoteEncoder, work: Work, request_id: str, tried: list[RemoteEncoder]
+    ) -> Encoded | None:
         try:
             encoded = await encoder.encode(work, request_id)
         except Lost as error:
             logger.warning("%s: the encoder at %s lost a unit: %s", request_id, encoder.link.address, error)
             self._retries.inc()
+            tried.append(encoder)
+            return None
+        except Recalled:
+            self._moves.inc()
             return None
         finally:
             self._credit_returned.set()

@@ -15,6 +15,10 @@ from protocol.units import Encoded, MediaError, Unit
 INLINE_BYTES = 1 << 20  # a smaller source costs less to send in vain than a round trip does
 
 
+class Recalled(Exception):
+    """A queued unit was taken back, because another encoder would finish it much sooner."""
+
+
 class RemoteEncoder(Worker):
     def __init__(self, link: Link, check: Callable[[Unit, memoryview], None]) -> None:
         super().__init__(link)
@@ -43,7 +47,7 @@ class RemoteEncoder(Worker):
         return num_trips * link.round_trip + link.status.backlog + seconds
 
     async def encode(self, work: Work, request_id: str) -> Encoded:
-        """Raises `MediaError` or `Lost`."""
+        """Raises `MediaError`, `Lost` or `Recalled`."""
         unit, number, future = work.unit, next(self._numbers), asyncio.Future[Encoded]()
         is_new = unit.source not in self._sources
         if is_new:
@@ -65,6 +69,16 @@ class RemoteEncoder(Worker):
             if not self._num_users[unit.source]:
                 del self._num_users[unit.source]
                 self._num_bytes -= len(self._sources.pop(unit.source))
+
+    def queued(self) -> list[tuple[int, Unit]]:
+        """Unanswered jobs, the newest first, without the oldest: that one is probably running."""
+        return [(number, unit) for number, (unit, future) in self._jobs.items() if not future.done()][:0:-1]
+
+    def recall(self, number: int) -> None:
+        unit, future = self._jobs[number]
+        self.held_bytes -= self.held.pop(unit.key, 0)  # its cache did not have it after all
+        self.link.send(Cancel(number))
+        future.set_exception(Recalled())
 
     def handle(self, message: Message, payload: memoryview | None) -> None:
         if isinstance(message, Need):

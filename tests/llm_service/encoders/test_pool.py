@@ -109,6 +109,29 @@ async def test_a_short_request_does_not_wait_for_credit_behind_a_long_one(pair):
 
 
 @in_loop
+async def test_a_slow_encoder_loses_its_queue_to_a_fast_one():
+    with stand_ins(count=2) as (slow, fast):
+        async with open_pool(slow.address, fast.address) as pool:
+            await until(lambda: pool.num_encoders == 2)
+            assert await encode_all(pool, distinct(80, wait=0.03, slow_pid=slow.process.pid)) == ["remote"] * 80
+            assert pool.metric("moves_total") > 0 == pool.metric("retries_total")
+        assert slow.num_encoded < 20  # of the 40 that it was given
+
+
+@in_loop
+async def test_a_new_encoder_takes_over_part_of_a_backlog(pair, tmp_path):
+    address = f"ipc://{tmp_path}/encoder"
+    async with open_pool(pair[0].address, address) as pool:
+        await until(lambda: pool.num_encoders == 1)
+        backlog = asyncio.create_task(encode_all(pool, distinct(600, wait=0.1)))
+        await until(lambda: pair[0].metric("queued_units") > 500)
+        with stand_ins(address) as (new,):
+            await until(lambda: new.metric("queued_units") > 50)
+            backlog.cancel()
+            await until(lambda: pair[0].metric("queued_units") == new.metric("queued_units") == 0)
+
+
+@in_loop
 async def test_a_key_is_tied_to_an_encoder_only_while_its_cache_can_have_it(pair):
     works = distinct(5, num_rows=CACHE_BYTES // 32 // 3 * 2)
     async with open_pool(pair[0].address) as pool:
