@@ -52,7 +52,7 @@ async def _measure(
     target: ClientOptions, shape: WorkloadOptions, options: BenchOptions
 ) -> tuple[list[Trace], Dialect, float]:
     assert shape.seed is not None
-    async with aclosing(Client(target.url, target.api_key, options.request_timeout)) as client:
+    async with aclosing(Client(target.url, target.api_key, options.silence_timeout)) as client:
         dialect = await client.negotiate(target.served_model_name)
         workload = Workload(shape, dialect, shape.seed)
         requests, arrivals = await asyncio.to_thread(workload.requests), workload.arrivals(options.request_rate)

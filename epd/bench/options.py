@@ -64,7 +64,7 @@ class BenchOptions:
     )
     max_concurrency: Annotated[int | None, "The most requests in flight. By default there is no limit."] = None
     num_warmups: Annotated[int, "Untimed requests of each kind, sent first."] = 1
-    request_timeout: Annotated[float, "Seconds of silence after which a request has failed."] = 600.0
+    silence_timeout: Annotated[float, "Seconds of silence after which a request has failed."] = 600.0
     goodput: Annotated[str, "Milliseconds of ttft, tpot and e2el within which a request counts as good."] = (
         "ttft:2000,tpot:100"
     )
@@ -72,7 +72,7 @@ class BenchOptions:
     plot: Annotated[str | None, "Draw the run in this .png, .svg or .pdf file."] = None
 
     def __post_init__(self) -> None:
-        _check_positive(self, "request_rate", "max_concurrency", "request_timeout")
+        _check_positive(self, "request_rate", "max_concurrency", "silence_timeout")
         if self.num_warmups < 0:
             raise SetupError(f"--num-warmups must be at least 0, not {self.num_warmups}.")
         if self.plot and not self.plot.endswith((".png", ".svg", ".pdf")):
