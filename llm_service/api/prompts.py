@@ -13,7 +13,7 @@ from llm_service.api.answers import Form, Forms
 from llm_service.api.errors import ApiError
 from llm_service.api.schema import ChatBody, CompletionBody
 from llm_service.service import LanguageService, Tally
-from processors.fetch import Fetcher, decode_base64
+from processors.fetch import Allowance, Fetcher, decode_base64
 from processors.layout import Layout, Prompt, Work
 from processors.options import MediaOptions
 from processors.prompt import PromptBuilder, media_parts
@@ -58,11 +58,12 @@ class Prompts:
         self._check_media(media)
         tools = msgspec.to_builtins(body.offered_tools())
         self._check_size(sum(map(_text_length, messages)) + len(repr((tools, body.chat_template_kwargs))), "messages")
+        allowance = Allowance(self._service.limits, lambda size: self._service.admission.add(request_id, size))
         with _timed(tally, "fetch"):
-            files = await _together(_about(name, self._fetch(part)) for name, _, part in media)
+            files = await _together(_about(name, self._fetch(part, allowance)) for name, _, part in media)
         with _timed(tally, "plan"):
             plans = await _together(
-                _about(name, _in(self._media_threads, self._plan, name, modality, part, data, body))
+                _about(name, _in(self._media_threads, self._plan, name, modality, part, data, body, allowance))
                 for (name, modality, part), data in zip(media, files, strict=True)
             )
         spoken = [(part, plan) for (_, _, part), plan in zip(media, plans, strict=True) if isinstance(plan, list)]
@@ -99,22 +100,28 @@ class Prompts:
             message = f"This model's maximum context length is {limit} tokens: {num_characters} characters cannot fit."
             raise ApiError(400, message, param, "context_length_exceeded")
 
-    async def _fetch(self, part: Message) -> bytes:
+    async def _fetch(self, part: Message, allowance: Allowance) -> bytes:
         link = part[part["type"]]
         if part["type"] != "input_audio":
-            return await self._fetcher.fetch(link if isinstance(link, str) else link["url"])
+            return await self._fetcher.fetch(link if isinstance(link, str) else link["url"], allowance)
         if link["data"][:5].lower() == "data:":
-            return await self._fetcher.fetch(link["data"])
+            return await self._fetcher.fetch(link["data"], allowance)
         return await _in(self._media_threads, decode_base64, link["data"])
 
-    def _plan(self, name: str, modality: Modality, part: Message, data: bytes, body: ChatBody) -> Layout | list[Work]:
+    def _plan(
+        self, name: str, modality: Modality, part: Message, data: bytes, body: ChatBody, allowance: Allowance
+    ) -> Layout | list[Work]:
         processor = self._service.processor
         if modality not in processor.markers:
-            return [Work(unit, source, name) for unit, source in processor.plan_speech(data)]
+            windows = [Work(unit, source, name) for unit, source in processor.plan_speech(data)]
+            allowance.take(sum(len(window.source) for window in windows))
+            return windows
         link = part[part["type"]]
         detail = link.get("detail") if isinstance(link, dict) else None
         options = MediaOptions(detail=detail or "auto", **msgspec.structs.asdict(body.mm_processor_kwargs))
-        return processor.plan(modality, data, options)
+        layout = processor.plan(modality, data, options)
+        allowance.take(sum(len(source) for source in layout.sources.values() if source is not data))
+        return layout
 
     async def _transcribe(self, request_id: str, windows: list[Work], tally: Tally) -> str:
         texts = await _together(_about(w.part, self._service.transcribe(request_id, w, tally)) for w in windows)

@@ -91,8 +91,9 @@ def test_pairs_share_a_label_and_a_run_of_sound_as_the_config_says(length, expec
     overrides = json.dumps({"processor_config": {"video_audio_interleave_length": length}})
     pieces, words = plan(make_processor("mimo", hf_overrides=overrides), "video", MIMO / "inputs/talk.mov").pieces, []
     for kind, run in groupby(pieces, lambda piece: getattr(piece, "modality", type(piece))):
+        run = list(run)
         if kind is not int:
-            words.append("V" if kind == "video" else str(sum(r.count for r in run)) if kind == "audio" else next(run))
+            words.append("V" if kind == "video" else str(sum(r.count for r in run)) if kind == "audio" else run[0])
     assert " ".join(words) == expected
 
 
