@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,22 +11,23 @@ from collections.abc import Sequence
 from epd import flags
 from epd.commands import COMMANDS, TITLES, Settings
 from epd.options import LogOptions
-from modeling.options import ModelOptions
 from protocol.errors import SetupError
+from protocol.options import LinkOptions
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="epd",
         description="An OpenAI-compatible multimodal server whose encoders scale apart from its language model.",
-        epilog="Start with `epd serve`. `epd COMMAND --help` lists a command's settings.",
+        epilog='Start with `epd serve`. Then open http://127.0.0.1:8000, or run `epd chat "What is this?" photo.jpg`. '
+        "`epd COMMAND --help` lists a command's settings.",
     )
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(
             name,
             help=command.help,
-            usage="%(prog)s [MODEL] [options]" if ModelOptions in command.options else "%(prog)s [options]",
+            usage=f"%(prog)s {flags.usage(command.options)}",
             description=command.help,
             epilog="A flag beats its variable, shown in brackets. Commas separate the values of one that repeats.",
             allow_abbrev=False,
@@ -46,9 +48,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         settings: Settings = {group: flags.read(group, given, os.environ) for group in command.options}
         _start_logging(given.command, settings[LogOptions])
+        if LinkOptions in settings:
+            from epd.preflight import check_links
+
+            check_links(settings)
         return command.run(settings)
     except SetupError as error:
         print(f"epd {given.command}: {error}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
+            raise
+        advice = "Free some, or try --dtype bfloat16, another --device or a smaller model."
+        print(f"epd {given.command}: There is too little memory. {advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

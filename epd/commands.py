@@ -7,7 +7,7 @@ from typing import Any
 from encoder_service.options import EncoderOptions
 from encoder_service.server_options import ServerOptions
 from epd.bench.options import BenchOptions, WorkloadOptions
-from epd.options import ClientOptions, LaunchOptions, LogOptions
+from epd.options import ChatOptions, ClientOptions, LaunchOptions, LogOptions
 from llm_service.api.options import ApiOptions
 from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
@@ -27,6 +27,7 @@ TITLES: dict[type, str] = {
     EncoderOptions: "encoding",
     MediaLimits: "media limits",
     LinkOptions: "links between stages",
+    ChatOptions: "question",
     ClientOptions: "server",
     WorkloadOptions: "requests",
     BenchOptions: "load and report",
@@ -74,6 +75,12 @@ def _llm(settings: Settings) -> int:
     )
 
 
+def _chat(settings: Settings) -> int:
+    from epd.chat import run
+
+    return run(settings[ClientOptions], settings[ChatOptions])
+
+
 def _bench(settings: Settings) -> int:
     from epd.bench.main import run
 
@@ -87,6 +94,7 @@ COMMANDS = {
     "serve": Command("Run the whole pipeline on this machine.", (*_LLM, LaunchOptions), _serve),
     "encoder": Command("Run one encoder, which turns media into embeddings.", (*_EVERY_STAGE, ServerOptions), _encoder),
     "llm": Command("Run the language service, which serves the API and calls the encoders.", _LLM, _llm),
+    "chat": Command("Ask a running server about some files.", (ChatOptions, ClientOptions, LogOptions), _chat),
     "bench": Command(
         "Load any OpenAI-compatible server and report its latency and throughput.",
         (ClientOptions, WorkloadOptions, BenchOptions, LogOptions),

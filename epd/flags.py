@@ -11,7 +11,7 @@ from protocol.errors import SetupError
 
 Options = TypeVar("Options")
 
-_POSITIONAL = "model"
+_POSITIONALS = {"model": "[MODEL]", "question": "QUESTION", "files": "[FILE ...]"}
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
@@ -60,6 +60,11 @@ def _settings(options_class: Any) -> Iterable[_Setting]:
         yield _Setting(field.name, text, field.default, kind, choices, repeats)
 
 
+def usage(options_classes: Iterable[type]) -> str:
+    names = [setting.name for options_class in options_classes for setting in _settings(options_class)]
+    return " ".join([*(_POSITIONALS[name] for name in names if name in _POSITIONALS), "[options]"])
+
+
 def add_flags(parser: argparse.ArgumentParser, title: str, options_class: type) -> None:
     """Every flag defaults to None, so that `read` can tell one that was left out."""
     group = parser.add_argument_group(title)
@@ -68,8 +73,9 @@ def add_flags(parser: argparse.ArgumentParser, title: str, options_class: type) 
         if setting.kind is str and default:
             default = f"Default: {setting.default}. "
         text = f"{setting.help} {default}[{setting.variable}]".replace("%", "%%")
-        if setting.name == _POSITIONAL:
-            group.add_argument(setting.name, nargs="?", metavar=setting.name.upper(), help=text)
+        if setting.name in _POSITIONALS:
+            metavar = _POSITIONALS[setting.name].strip("[ .]")
+            group.add_argument(setting.name, nargs="*" if setting.repeats else "?", metavar=metavar, help=text)
         elif setting.kind is bool:
             group.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=text)
         else:
@@ -88,7 +94,7 @@ def read(options_class: type[Options], flags: argparse.Namespace, environment: M
     values = {}
     for setting in _settings(options_class):
         value = getattr(flags, setting.name)
-        if value is None and (text := environment.get(setting.variable)):
+        if value in (None, []) and (text := environment.get(setting.variable)):
             value = setting.parse(text)
         if value is not None:
             values[setting.name] = tuple(value) if setting.repeats else value
@@ -107,9 +113,9 @@ def write(options: Iterable[Any]) -> tuple[list[str], dict[str, str]]:
             if value == setting.default:
                 continue
             values = value if setting.repeats else [value]
-            if not field.repr or (setting.name == _POSITIONAL and value.startswith("-")):
+            if not field.repr or (setting.name in _POSITIONALS and value.startswith("-")):
                 variables[setting.variable] = ",".join(map(str, values))
-            elif setting.name == _POSITIONAL:
+            elif setting.name in _POSITIONALS:
                 flags.append(value)
             elif setting.kind is bool:
                 flags.append(setting.flag if value else "--no-" + setting.flag[2:])

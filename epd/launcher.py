@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import socket
 import tempfile
 import time
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from epd import flags, gpus
 from epd.child import Child
 from epd.commands import COMMANDS, Settings
 from epd.options import LaunchOptions
+from epd.preflight import check_port
 from llm_service.api.options import ApiOptions
 from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
@@ -25,6 +25,7 @@ from protocol.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
+_KILLED = "The system does that when memory runs out: try --encoders 0, --dtype bfloat16 or a smaller model."
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 30.0
 _MAX_BACKOFF_SECONDS = 30.0
@@ -100,7 +101,8 @@ class _Supervisor:
                     if stage.child is None and all(path.exists() for path in stage.needs):
                         stage.start()
                     if ending := stage.ending():
-                        raise SetupError(f"{stage.name.capitalize()} {ending} while starting. See its log above.")
+                        advice = _KILLED if ending.endswith(f"signal {signal.SIGKILL:d}") else "See its log above."
+                        raise SetupError(f"{stage.name.capitalize()} {ending} while starting. {advice}")
                 if self._is_ready(client):
                     print(f"Ready: send requests to {self._url}/v1", flush=True)
                     return
@@ -163,13 +165,6 @@ def _free_url(api: ApiOptions) -> str:
     """Where the API will answer. A taken port fails here, before its owner can be mistaken for our service."""
     if not 0 < api.port < 65536:
         raise SetupError("--port must be between 1 and 65535.")
-    family = socket.AF_INET6 if ":" in api.host else socket.AF_INET
-    try:
-        socket.create_server((api.host, api.port), family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
-        raise SetupError(
-            f"Cannot listen on {api.host}:{api.port}: {reason}. Choose another --port or --host."
-        ) from None
+    check_port(api.host, api.port, "--port or --host")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(api.host, api.host)
     return f"http://[{host}]:{api.port}" if ":" in host else f"http://{host}:{api.port}"

@@ -15,6 +15,14 @@ class LogOptions:
 
 
 @dataclass(frozen=True)
+class ChatOptions:
+    question: Annotated[str | None, "What to ask."] = None
+    files: Annotated[tuple[str, ...], "Images, videos and recordings, told apart by their bytes."] = ()
+    temperature: Annotated[float, "0 always takes the likeliest token."] = 0.0
+    max_tokens: Annotated[int | None, "The longest answer. By default the server's."] = None
+
+
+@dataclass(frozen=True)
 class ClientOptions:
     """The last two mean what they mean to a server, so one variable serves both sides."""
 

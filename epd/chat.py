@@ -1,0 +1,121 @@
+"""`epd chat`: one question about some files. The answer streams to stdout, and everything else goes to stderr."""
+
+import base64
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+from av.stream import Disposition
+from PIL import Image
+
+from epd.options import ChatOptions, ClientOptions
+from processors.container import open_container
+from processors.image import FORMATS
+from processors.options import MediaLimits
+from protocol.errors import SetupError
+from protocol.units import MediaError, Modality
+
+Json = dict[str, Any]
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+
+
+def run(target: ClientOptions, options: ChatOptions) -> int:
+    if not options.question:
+        raise SetupError('Give a question first: epd chat "What is this?" photo.jpg')
+    content = [*map(_part, options.files), {"type": "text", "text": options.question}]
+    body: Json = {"messages": [{"role": "user", "content": content}], "temperature": options.temperature}
+    body |= {"stream": True} | ({} if options.max_tokens is None else {"max_tokens": options.max_tokens})
+    url = (target.url if "://" in target.url else f"http://{target.url}").rstrip("/").removesuffix("/v1")
+    headers = {b"Authorization": f"Bearer {target.api_key}".encode()} if target.api_key else {}
+    try:
+        # Encoding a long video can take minutes, in which nothing is sent.
+        with httpx.Client(base_url=f"{url}/v1", headers=headers, timeout=httpx.Timeout(None, connect=10)) as client:
+            body["model"] = target.served_model_name or _check(client.get("models")).json()["data"][0]["id"]
+            with client.stream("POST", "chat/completions", json=body) as response:
+                _show(_deltas(_check(response, options.files)))
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, httpx.UnsupportedProtocol):
+        raise SetupError(f"No server answers at {url}. Start one with `epd serve`, or give its --url.") from None
+    except httpx.TransportError:
+        raise SetupError(f"The connection to {url} broke. The server's log may say why.") from None
+    except (ValueError, LookupError, TypeError):
+        raise SetupError(f"{url} does not answer as an OpenAI-compatible server does. Check --url.") from None
+    except BrokenPipeError:  # as with `| head`
+        with suppress(BrokenPipeError):
+            sys.stdout.close()
+    return 0
+
+
+def kind_of(data: bytes) -> Modality:
+    """An animated GIF counts as a video, and a recording's cover does not."""
+    with suppress(Exception), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        return "video" if image.format == "GIF" and getattr(image, "is_animated", False) else "image"
+    with open_container(data, "video", MediaLimits.max_image_pixels) as container:
+        moving = any(not stream.disposition & Disposition.attached_pic for stream in container.streams.video)
+        return "video" if moving else "audio"
+
+
+def _part(file: str) -> Json:
+    try:
+        kind = kind_of(data := Path(file).read_bytes())
+    except OSError as error:
+        raise SetupError(f"Cannot read {file}: {error.strerror}.") from None
+    except MediaError:
+        raise SetupError(f"{file} is not an image, a video or a recording, or it is cut short.") from None
+    url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+
+
+def _check(response: httpx.Response, files: tuple[str, ...] = ()) -> httpx.Response:
+    if response.is_success:
+        return response
+    message = "Check --url."
+    with suppress(ValueError, LookupError, TypeError):
+        message = _CONTROLS.sub("", json.loads(response.read())["error"]["message"])
+    for index, file in enumerate(files):
+        message = message.replace(f"messages[0].content[{index}]", file)
+    advice = " Give it with --api-key or EPD_API_KEY." if response.status_code == 401 else ""
+    raise SetupError(f"The server refused (HTTP {response.status_code}). {message}{advice}")
+
+
+def _deltas(response: httpx.Response) -> Iterator[tuple[bool, str]]:
+    """Each piece of text, with whether it is an aside rather than the answer."""
+    ending, rest = None, b""
+    for piece in response.iter_bytes():
+        *lines, rest = (rest + piece).split(b"\n")  # `iter_lines` would also break at a U+2028 in the text
+        for line in lines:
+            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                continue
+            if error := (chunk := json.loads(line[5:])).get("error"):
+                raise SetupError(f"The answer broke off. {error['message']}")
+            for choice in chunk["choices"]:
+                yield True, choice["delta"].get("reasoning_content") or ""
+                yield False, choice["delta"].get("content") or ""
+                ending = choice.get("finish_reason") or ending
+    if ending is None:
+        raise SetupError("The answer broke off. The server's log may say why.")
+    if ending == "length":
+        yield True, "(The answer reached --max-tokens, or the end of the model's context.)"
+
+
+def _show(deltas: Iterator[tuple[bool, str]]) -> None:
+    current = None
+    try:
+        for aside, text in deltas:
+            stream = sys.stderr if aside else sys.stdout
+            if not (text := text if stream is current else text.lstrip()):
+                continue
+            if current not in (None, stream):
+                print(file=current, flush=True)
+            if stream.isatty():
+                text = ("\x1b[2m{}\x1b[0m" if aside else "{}").format(_CONTROLS.sub("", text))
+            print(text, end="", file=(current := stream), flush=True)
+    finally:
+        if current:
+            print(file=current, flush=True)

@@ -1,0 +1,37 @@
+"""Finds mistakes in keys and addresses at once, where the stage that uses them would first load a model."""
+
+import os
+import socket
+
+from encoder_service.server_options import ServerOptions
+from epd.commands import Settings
+from llm_service.encoders.options import PoolOptions
+from protocol.addresses import Address
+from protocol.errors import SetupError
+from protocol.keys import SharedKey
+from protocol.options import LinkOptions
+
+
+def check_links(settings: Settings) -> None:
+    key = SharedKey(settings[LinkOptions])
+    for text in settings.get(PoolOptions, PoolOptions()).encoder:
+        Address.parse(text)
+    if (server := settings.get(ServerOptions)) is None:
+        return
+    address = key.bindable(server.bind)
+    if address.port is not None:
+        check_port(address.host, address.port, "--bind")
+    elif not address.host.startswith("@") and not os.path.isdir(folder := os.path.dirname(address.host) or "."):
+        raise SetupError(f"Cannot listen on {server.bind}: there is no folder {folder}. Choose another --bind.")
+    if server.metrics_port is not None:
+        check_port(address.host if address.port else "127.0.0.1", server.metrics_port, "--metrics-port")
+
+
+def check_port(host: str, port: int, flags: str) -> None:
+    if not 0 <= port < 65536:
+        raise SetupError(f"There is no port {port}. Choose another {flags}.")
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise SetupError(f"Cannot listen on {host}:{port}: {reason}. Choose another {flags}.") from None
