@@ -16,6 +16,7 @@ from llm_service.api.exchange import Exchange, read_body
 from llm_service.api.gate import Gate
 from llm_service.api.openapi import describe
 from llm_service.api.options import ApiOptions
+from llm_service.api.page import show_page
 from llm_service.api.prompts import Prompts
 from llm_service.api.replies import ChatReply, CompletionReply, Json, Reply
 from llm_service.api.sampling import SamplingRules
@@ -116,6 +117,7 @@ def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     app.post("/v1/completions")(routes.completion)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/", include_in_schema=False)(show_page)
     app.get("/health")(routes.health)
     app.get("/ready")(routes.ready)
     app.get("/metrics")(routes.metrics)
