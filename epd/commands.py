@@ -81,6 +81,13 @@ def _chat(settings: Settings) -> int:
     return run(settings[ClientOptions], settings[ChatOptions])
 
 
+def _inspect(settings: Settings) -> int:
+    from epd.inspection import inspect
+
+    print(inspect(settings[ModelOptions]))
+    return 0
+
+
 def _bench(settings: Settings) -> int:
     from epd.bench.main import run
 
@@ -95,6 +102,11 @@ COMMANDS = {
     "encoder": Command("Run one encoder, which turns media into embeddings.", (*_EVERY_STAGE, ServerOptions), _encoder),
     "llm": Command("Run the language service, which serves the API and calls the encoders.", _LLM, _llm),
     "chat": Command("Ask a running server about some files.", (ChatOptions, ClientOptions, LogOptions), _chat),
+    "inspect": Command(
+        "Say what a model is and how much memory it needs, from its configs and headers alone.",
+        (ModelOptions, LogOptions),
+        _inspect,
+    ),
     "bench": Command(
         "Load any OpenAI-compatible server and report its latency and throughput.",
         (ClientOptions, WorkloadOptions, BenchOptions, LogOptions),

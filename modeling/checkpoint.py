@@ -5,7 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import httpx
 from huggingface_hub import errors, hf_hub_download
+from safetensors import SafetensorError, safe_open
 
 from modeling.options import ModelOptions
 from modeling.registry import Family, find_dialects, find_family
@@ -49,6 +51,18 @@ class Checkpoint:
             return Path(hf_hub_download(self.name, name, revision=self._revision))
         except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
             return None
+        except (OSError, httpx.HTTPError) as error:  # a full disk, or a connection lost on the way
+            raise SetupError(f"Downloading {name} of {self.name} failed: {error}") from None
+
+    def has(self, name: str) -> bool:
+        return self.find(name) is not None
+
+    def shard(self, name: str) -> Any:
+        """A mapped safetensors file, with `keys` and `get_tensor`."""
+        try:
+            return safe_open(self.file(name), "pt")
+        except SafetensorError as error:
+            raise SetupError(f"{name} of {self.name} is damaged or cut short: {error}") from None
 
     def file(self, name: str) -> Path:
         if (path := self.find(name)) is None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from modeling.checkpoint import Checkpoint
     from modeling.weights import View
 
 _VISION_KEYS = {
@@ -21,7 +22,7 @@ _VISION_KEYS = {
 _BLOCK = r"^model\.vision_tower\.layers\.(\d+)\."
 _RENAMES = [  # the first that matches
     (r"^model\.language_model\.", "language_model.model."),
-    (r"^language_model\.layers\.", "language_model.model.layers."),  # early NVFP4 revisions
+    (r"^language_model\.(layers|embed_tokens|norm)\.", r"language_model.model.\1."),  # early NVFP4 revisions
     (r"^lm_head\.", "language_model.lm_head."),
     (_BLOCK + r"norm1\.", r"vision_tower.encoder.blocks.\1.norm0."),
     (_BLOCK + r"norm2\.", r"vision_tower.encoder.blocks.\1.norm1."),
@@ -38,13 +39,35 @@ _RENAMES = [  # the first that matches
 
 
 def translate_config(config: dict[str, Any]) -> dict[str, Any]:
-    vision = config["vision_config"]
-    if "image_token_id" not in config or "vt_hidden_size" in vision:
+    """A config that transformers saved again has both spellings, and only the publisher's holds its own values."""
+    vision = config.get("vision_config")
+    if "image_token_id" not in config or not isinstance(vision, dict):
         return config
-    vision = vision | {new: vision[old] for old, new in _VISION_KEYS.items()}
-    vision["text_hidden_size"] = config["text_config"]["hidden_size"]
-    vision["projector_ln_eps"] = config.get("projection_layer_norm_eps", 1e-5)
-    return config | {"vision_config": vision, "media_placeholder_token_id": config["image_token_id"]}
+    translated = {new: vision[old] for old, new in _VISION_KEYS.items() if old in vision}
+    translated["text_hidden_size"] = config.get("text_config", {}).get("hidden_size")
+    translated["projector_ln_eps"] = config.get("projection_layer_norm_eps", 1e-5)
+    return {"media_placeholder_token_id": config["image_token_id"]} | config | {"vision_config": translated | vision}
+
+
+def media_settings(checkpoint: "Checkpoint") -> dict[str, Any]:
+    """The publisher's `media_proc_cfg`, or the same from the files of transformers' image and video processors."""
+    image = checkpoint.json("preprocessor_config.json", optional=True)
+    if "media_proc_cfg" in image:
+        return image["media_proc_cfg"]
+    both = checkpoint.json("processor_config.json", optional=True)
+    image = both.get("image_processor") or checkpoint.json("preprocessor_config.json")
+    video = both.get("video_processor") or checkpoint.json("video_preprocessor_config.json", optional=True)
+    return {  # a file may leave out what equals transformers' default
+        "image_mean": image.get("image_mean", [0.5] * 3),
+        "image_std": image.get("image_std", [0.5] * 3),
+        "patch_size": image.get("patch_size", 14),
+        "merge_kernel_size": image.get("merge_size", 2),
+        "patch_limit_on_one_side": image.get("size", {}).get("max_height", 512),
+        "in_patch_limit": image.get("max_patches", 16384),
+        "in_patch_limit_each_frame": video.get("max_patches", 4096),
+        "temporal_merge_kernel_size": video.get("temporal_patch_size", 4),
+        "sample_fps": video.get("fps", 2),
+    }
 
 
 def translate_tensors(names: Collection[str], config: dict[str, Any]) -> dict[str, "View"]:
@@ -52,7 +75,9 @@ def translate_tensors(names: Collection[str], config: dict[str, Any]) -> dict[st
     views: dict[str, View] = {}
     renames = [(re.compile(pattern), to) for pattern, to in _RENAMES]
     for stored in names:
-        name = next((pattern.sub(to, stored) for pattern, to in renames if pattern.match(stored)), stored)
+        name = stored
+        if not stored.startswith("language_model.model."):  # as 200,000 of the publisher's do
+            name = next((pattern.sub(to, stored) for pattern, to in renames if pattern.match(stored)), stored)
         experts, _, stack = name.rpartition(".")
         if name != stored and ".wqkv." in name:
             parts = tuple(re.sub(r"[qkv]_proj", f"{part}_proj", stored) for part in "qkv")

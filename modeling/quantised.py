@@ -70,7 +70,6 @@ class Scheme:
             data = part("weight_packed", 8, torch.int32).view(torch.uint8)
             return usable(Matrix("int4", data, part("weight_scale", self.group), group=self.group), weights)
         if self.format == "nvfp4":
-            weights.discard("input_scale")  # for quantised activations; ours stay in the model's dtype
             data, scale = part("weight", 2, torch.uint8), part("weight_scale", self.group, FP8)
             row_scale = weights.scalar("weight_scale_2").expand(len(data), 1).contiguous()
             return usable(Matrix("nvfp4", data, scale, row_scale, self.group), weights)

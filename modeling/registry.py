@@ -1,6 +1,6 @@
 """The model families, by the architecture name in `config.json`. Classes are imported when asked for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any
 
@@ -72,4 +72,6 @@ def find_family(config: dict[str, Any]) -> Family:
     architecture = _architecture(config)
     if architecture not in FAMILIES:
         raise SetupError(f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}.")
-    return FAMILIES[architecture]
+    # One name may cover models with and without towers: MiMo-V2.5-Pro has V2.5's.
+    family = FAMILIES[architecture]
+    return replace(family, towers={name: path for name, path in family.towers.items() if config.get(f"{name}_config")})

@@ -4,25 +4,31 @@ A layer's constructor asks for each tensor by name and shape, so a model file is
 """
 
 import math
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, Protocol
+from functools import cache, lru_cache
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from tqdm import tqdm
 
 from modeling.checkpoint import Checkpoint
+from modeling.outline import Outline
 from protocol.errors import SetupError
 
 ALL = slice(None)
 Shape = tuple[int, ...]
 View = tuple[tuple[str, ...], Callable[..., Tensor] | None]  # stored tensors, and how to make one of them
+
+_MAX_MAPPED_BYTES = 1 << 30
+# What exporters save beside the weights: rotary tables, and scales for activations, which we do not quantise.
+_UNUSED = (".rotary_emb.inv_freq", ".input_scale", ".q_scale", ".prob_scale")
 
 
 class Store(Protocol):
@@ -85,6 +91,11 @@ class Weights:
         shape = () if self.shape(name, published=()) == () else (1,)
         return self.read(name, shape, dtype=torch.float32).reshape(())
 
+    def number(self, name: str) -> float:
+        """`scalar` on the host. The meta device has no values, and gives 1."""
+        value = self.scalar(name)
+        return 1.0 if value.is_meta else float(value)
+
     def discard(self, name: str) -> None:
         """Declares that one tensor, if it is there, is left out on purpose."""
         self.store.discard(self.prefix + name)
@@ -97,22 +108,26 @@ class Weights:
 class FileStore:
     """Safetensors shards, found through the index. A shard is downloaded when a tensor in it is first wanted."""
 
-    def __init__(self, checkpoint: Checkpoint, folder: str = "", unlisted: str | None = None) -> None:
-        """`unlisted` is a shard that may exist without being in the index."""
+    def __init__(self, checkpoint: Checkpoint, owns: str, folder: str = "", unlisted: str | None = None) -> None:
+        """Tensors that match `owns` must all be read. `unlisted` is a shard that the index may leave out."""
         self._checkpoint = checkpoint
-        self._folder = folder
-        # Two stay open, since a weight and its scale may lie in different shards.
-        self._shard = lru_cache(maxsize=2)(self._open)
-        self.on_read: Callable[[], object] = lambda: None
-        self.files: dict[str, str] = checkpoint.json(f"{folder}model.safetensors.index.json", optional=True).get(
-            "weight_map"
-        ) or dict.fromkeys(self._shard("model.safetensors").keys(), "model.safetensors")
-        if unlisted and checkpoint.find(unlisted):
-            self.files |= dict.fromkeys(self._shard(unlisted).keys(), unlisted)
+        self.folder = folder
+        # Several stay open, since a weight and its scale may lie in different shards.
+        self._shard = lru_cache(maxsize=4)(lambda file: checkpoint.shard(folder + file))
+        self._size = cache(lambda file: checkpoint.file(folder + file).stat().st_size)
+        self._mapped_bytes = 0
+        self.on_read: Callable[[int], object] = lambda count: None
+        self.asked: dict[str, Shape] = {}
+        index = checkpoint.json(f"{folder}model.safetensors.index.json", optional=True)
+        self.files: dict[str, str] = index.get("weight_map") or self._list("model.safetensors")
+        if not isinstance(self.files, dict) or not all(isinstance(file, str) for file in self.files.values()):
+            raise SetupError(f"The weight_map in the index of {checkpoint.name} must map tensors to file names.")
+        if unlisted and checkpoint.has(folder + unlisted):
+            self.files |= self._list(unlisted)
         self.views: dict[str, View] = {name: ((name,), None) for name in self.files}
         if dialects := checkpoint.dialects:
             self.views = dialects.translate_tensors(self.files, checkpoint.config)
-        self.unread = set(self.views)
+        self.unread = {name for name in filter(re.compile(owns).match, self.views) if not name.endswith(_UNUSED)}
 
     def has(self, name: str) -> bool:
         return name in self.views
@@ -130,16 +145,37 @@ class FileStore:
         plain = tensor.is_floating_point() and tensor.element_size() > 1
         if (tensor.dtype != stored) if stored else not plain:
             raise SetupError(f"Tensor {name} is stored as {tensor.dtype}, but {stored or 'plain floats'} was expected.")
+        self.asked[name] = shape
         self.discard(name)
-        return tensor[index]
+        self._release(name, tensor)
+        return tensor[index] if index else tensor
 
     def discard(self, name: str) -> None:
         if name in self.unread:
             self.unread.remove(name)
-            self.on_read()
+            self.on_read(1)
 
     def skip(self, pattern: str) -> None:
-        self.unread -= set(filter(re.compile(pattern).match, self.unread))
+        skipped = set(filter(re.compile(pattern).match, self.unread))
+        self.unread -= skipped
+        self.on_read(len(skipped))
+
+    def finish(self) -> None:
+        self._shard.cache_clear()
+        if extra := sorted(self.unread):
+            named = ", ".join(extra[:5]) + (f" and {len(extra) - 5} more" if len(extra) > 5 else "")
+            raise SetupError(f"{self._checkpoint.name} has tensors that its config does not explain: {named}.")
+
+    def _list(self, file: str) -> dict[str, str]:
+        return dict.fromkeys(self._shard(file).keys(), file)
+
+    def _release(self, name: str, tensor: Tensor) -> None:
+        """Pages that were read stay in this process until their shard is closed, so close after a shard's worth."""
+        if not tensor.is_meta:
+            self._mapped_bytes += tensor.nbytes
+            if self._mapped_bytes >= min(_MAX_MAPPED_BYTES, self._size(self.files[self.views[name][0][0]])):
+                self._shard.cache_clear()
+                self._mapped_bytes = 0
 
     def _tensor(self, name: str) -> Tensor:
         """A view of a mapped shard: only the pages that are then used are read."""
@@ -150,20 +186,11 @@ class FileStore:
                 raise SetupError(f"Tensor {part} is missing from {self._checkpoint.name}.")
             try:
                 tensors.append(self._shard(self.files[part]).get_tensor(part))
-            except SafetensorError:
+            except (SafetensorError, KeyError):
                 raise SetupError(
                     f"Tensor {part} is missing from {self.files[part]}, where the index puts it."
                 ) from None
         return make(*tensors) if make else tensors[0]
-
-    def _open(self, file: str) -> Any:
-        try:
-            return safe_open(self._checkpoint.file(self._folder + file), "pt")
-        except SafetensorError as error:
-            raise SetupError(f"{file} of {self._checkpoint.name} is damaged or cut short: {error}") from None
-
-    def close(self) -> None:
-        self._shard.cache_clear()
 
 
 class RandomStore:
@@ -221,17 +248,18 @@ def open_weights(
     unlisted: str | None = None,
 ) -> Iterator[Weights]:
     """Yields the checkpoint's tensors. On leaving, any whose name matches `owns` must have been read or skipped."""
-    if checkpoint.options.load_format == "dummy" or device.type == "meta":
+    if isinstance(checkpoint, Outline):
+        outlined = FileStore(checkpoint, owns, folder, unlisted) if checkpoint.has_weights else RandomStore(device)
+        checkpoint.stores.append(outlined)
+        yield Weights(outlined, device, dtype)
+    elif checkpoint.options.load_format == "dummy" or device.type == "meta":
         yield Weights(RandomStore(device), device, dtype)
-        return
-    store = FileStore(checkpoint, folder, unlisted)
-    store.unread = set(filter(re.compile(owns).match, store.unread))
-    with tqdm(total=len(store.unread), desc="Loading weights", unit=" tensors", delay=2, mininterval=1) as bar:
-        store.on_read = bar.update
-        yield Weights(store, device, dtype)
-    store.close()
-    if extra := sorted(store.unread):
-        more = f" and {len(extra) - 5} more" if len(extra) > 5 else ""
-        raise SetupError(
-            f"{checkpoint.name} has tensors that its config does not explain: {', '.join(extra[:5])}{more}."
-        )
+    else:
+        store = FileStore(checkpoint, owns, folder, unlisted)
+        silent = os.environ.get("LOCAL_RANK", "0") != "0"  # the ranks share a terminal
+        with tqdm(
+            None, "Loading weights", len(store.unread), unit=" tensors", delay=2, mininterval=1, disable=silent
+        ) as bar:
+            store.on_read = bar.update
+            yield Weights(store, device, dtype)
+        store.finish()

@@ -6,6 +6,7 @@ from math import ceil, sqrt
 import numpy as np
 
 from modeling.checkpoint import Checkpoint
+from modeling.kimi_dialects import media_settings
 from processors.base import Piece, Processor, pixel_ceiling, refuse_options
 from processors.image import probe_image
 from processors.layout import Rows
@@ -19,12 +20,12 @@ OPENING, CLOSING = "<|media_begin|>{}<|media_content|>", "<|media_end|>"
 
 class KimiProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint, dtype: str, limits: MediaLimits) -> None:
-        self._settings = settings = checkpoint.json("preprocessor_config.json")["media_proc_cfg"]
+        self._settings = settings = media_settings(checkpoint)
         markers: dict[Modality, str] = {
             "image": OPENING.format("image") + "<|media_pad|>" + CLOSING,
             "video": checkpoint.config.get("video_placeholder", "<|kimi_k25_video_placeholder|>"),
         }
-        super().__init__(checkpoint, dtype, limits, markers, settings, {"": r"(vision_tower|mm_projector)\."})
+        super().__init__(checkpoint, dtype, limits, markers, settings, {"": r"(model\.)?(vision_tower|mm_projector)\."})
         self._patch: int = settings["patch_size"]
         self._cell: int = self._patch * settings["merge_kernel_size"]  # the pixels along one token's side
         self._max_side: int = self._patch * settings["patch_limit_on_one_side"]

@@ -11,6 +11,7 @@ from encoder_service.towers.block import Attention, Block, Mlp, gelu_tanh, run_b
 from encoder_service.towers.patches import Patcher, read_projection, upload
 from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
+from modeling.kimi_dialects import media_settings
 from modeling.linear import Linear
 from modeling.matrix import Matrix
 from modeling.norms import LayerNorm
@@ -25,7 +26,7 @@ _THETA = 10000.0
 class MoonVit:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         config = checkpoint.config["vision_config"]
-        settings = checkpoint.json("preprocessor_config.json")["media_proc_cfg"]
+        settings = media_settings(checkpoint)
         width, size, cell = config["vt_hidden_size"], config["patch_size"], config["merge_kernel_size"][0]
         max_frames = settings["temporal_merge_kernel_size"]
         # Padding to whole cells can take a thin frame well past its budget.

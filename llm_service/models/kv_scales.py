@@ -7,13 +7,15 @@ from pathlib import Path
 from modeling.weights import Weights
 from protocol.errors import SetupError
 
+_OWNERS = ("attn.", "qkv_proj.", "kv_b_proj.")  # other modules that exporters hang the scales on
+
 
 def read_kv_scales(weights: Weights) -> tuple[float, float]:
     """K's and V's, under any of their spellings."""
 
     def read(part: str) -> float:
-        names = (f"{part}_scale", f"{part}_proj.{part}_scale", "kv_scale")
-        found = [float(weights.scalar(name)) for name in names if weights.has(name, published=False)]
+        names = [*(f"{owner}{part}_scale" for owner in ("", f"{part}_proj.", *_OWNERS)), "kv_scale"]
+        found = [weights.number(name) for name in names if weights.has(name, published=False)]
         return found[0] if found and found[0] > 0 else 1.0  # exporters write -1 for "not calibrated"
 
     return read("k"), read("v")
