@@ -96,7 +96,7 @@ def _resample(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Wave]:
                 mix = np.array([SHARES.get(channel.name, 1) for channel in frame.layout.channels], np.float32)
                 mix /= mix.sum()
             for floats in to_float.resample(frame):
-                mono: Wave = np.frombuffer(floats.planes[0], np.float32, floats.samples * len(mix))
+                mono: Wave = np.frombuffer(floats.planes[0], np.float32, floats.samples * len(mix))  # type: ignore[call-overload]
                 mono = mono.reshape(-1, len(mix)) @ mix
                 if not np.isfinite(mono).all():
                     raise MediaError("The sound has samples that are not numbers.")

@@ -152,7 +152,7 @@ def _decode_run(track: Track, run: Run, limits: MediaLimits) -> Iterator[av.Vide
         if track.codec == "h264":  # where it is safe to skip the frames that no other refers to
             decoder.skip_frame = "DEFAULT" if time in wanted else "NONREF"
         packet = av.Packet(len(data))  # allocated with the padding that decoders read into
-        packet.update(data)
+        packet.update(data)  # type: ignore[arg-type]
         packet.pts = time
         yield from decoder.decode(packet)
     yield from decoder.decode(None)

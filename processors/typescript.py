@@ -49,7 +49,7 @@ class _Function:
             return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in schema["enum"])
         kind = schema["type"]
         if isinstance(kind, list):
-            return " | ".join(_LISTED.get(one, one) for one in kind)
+            return " | ".join(_LISTED.get(one) or one for one in kind)
         if kind == "object":
             return self._object(schema, indent)
         if kind == "array":

@@ -130,7 +130,7 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
 def _contents(packet: av.Packet, data: bytes) -> memoryview:
     """Where the file holds a packet in one piece, a view of that: most packets of a long video are never needed."""
     position = packet.pos or 0
-    start = next((at for at in range(position, position + 9) if data.startswith(packet, at)), None)  # type: ignore[arg-type]
+    start = next((at for at in range(position, position + 9) if data.startswith(packet, at)), None)
     return memoryview(bytes(packet)) if start is None else memoryview(data)[start : start + packet.size]
 
 

@@ -31,6 +31,8 @@ class Forms:
 
     def choose(self, body: ChatBody, prompt_ids: list[int]) -> Form:
         stage = self._first_stage(prompt_ids)
+        if stage != "content" and (param := body.reasoning_switch()):
+            raise RequestError(f"{param} turns reasoning off, but this model's chat template cannot.", param)
         functions = {tool.function.name: tool.function for tool in body.offered_tools()}
         single = not body.parallel_tool_calls
         if isinstance(choice := body.tool_choice, NamedChoice):

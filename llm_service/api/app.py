@@ -86,7 +86,10 @@ class _Routes:
 
     async def _read(self, request: Request, kind: type[B]) -> B:
         self._check_key(request)
-        body = parse(await read_body(request, self._options.max_body_bytes), kind, self._options.max_json_depth)
+        limits = self._options
+        body = parse(
+            await read_body(request, limits.max_body_bytes, limits.max_json_values), kind, limits.max_json_depth
+        )
         self._check_name(body.model or self._name)
         return body
 

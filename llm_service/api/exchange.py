@@ -19,16 +19,20 @@ _STREAM_HEADERS = [
 ]
 
 
-async def read_body(request: Request, max_bytes: int) -> bytearray:
+async def read_body(request: Request, max_bytes: int, max_values: int) -> bytearray:
+    """Values are counted before any is built: three bytes of JSON can become sixty of memory."""
     too_large = ApiError(413, f"The body is over the limit of {max_bytes} bytes (--max-body-bytes).")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
-    body = bytearray()
+    body, num_values = bytearray(), 0
     try:
         async for piece in request.stream():
             body += piece
             if len(body) > max_bytes:
                 raise too_large
+            num_values += sum(piece.count(mark) for mark in b",[{" if mark in piece)  # `in` is far quicker over base64
+            if num_values > max_values:
+                raise ApiError(413, f"The body has over {max_values} commas and brackets (--max-json-values).")
     except ClientDisconnect:
         raise ApiError(400, "The body was cut short.") from None
     return body

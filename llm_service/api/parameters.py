@@ -88,7 +88,7 @@ class Parameters:
 
     def _options(self, schema: Any) -> list[Schema]:
         """The alternatives that a schema allows, with references followed and at most one type each."""
-        options, pending = [], [schema]
+        options, pending = list[Schema](), [schema]
         for _ in range(_MAX_OPTIONS):  # references can form a cycle
             if not pending:
                 break

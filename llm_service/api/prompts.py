@@ -118,8 +118,9 @@ class Prompts:
             return windows
         link = part[part["type"]]
         detail = link.get("detail") if isinstance(link, dict) else None
-        options = MediaOptions(detail=detail or "auto", **msgspec.structs.asdict(body.mm_processor_kwargs))
-        layout = processor.plan(modality, data, options)
+        shared = msgspec.structs.asdict(body.mm_processor_kwargs)
+        given = {key: value for one in (shared, part) for key in shared if (value := one.get(key)) is not None}
+        layout = processor.plan(modality, data, MediaOptions(detail=detail or "auto", **given))
         allowance.take(sum(len(source) for source in layout.sources.values() if source is not data))
         return layout
 

@@ -29,35 +29,57 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "min_tokens": (0,),
     "skip_special_tokens": (True,),
+    "include_stop_str_in_output": (False,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "functions": ([],),
 }
+# Clients keep notes of their own in messages, so unknown fields pass there. These would change the answer elsewhere.
+_UNSUPPORTED_IN_MESSAGES = ("function_call", "audio", "images", "partial", "prefix")
+_PART_BOOKKEEPING = ("cache_control", "uuid")
+_REASONING_SWITCHES = ("enable_thinking", "thinking")  # MiMo's template reads the first, and Kimi's the second
 
 
 class Link(Struct, forbid_unknown_fields=True):
     url: str
     detail: Literal["auto", "low", "high"] | None = None
+    format: str | None = None  # not read: the bytes choose the decoder
 
 
 class Recording(Struct):
     data: str  # base64. Its `format` is not read: the bytes choose the decoder
 
 
+class ProcessorKwargs(Struct, kw_only=True, forbid_unknown_fields=True):
+    """For a whole request. A picture's part may also have them, and its own come first."""
+
+    fps: Annotated[float, Meta(ge=1e-3, le=1000)] | None = None
+    max_frames: Count | None = None
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    use_audio_in_video: bool | None = None
+    alpha: Literal["white", "discard"] | None = None
+
+
 class TextPart(Struct, tag="text"):
     text: str
 
 
-class ImagePart(Struct, tag="image_url"):
+class ImagePart(ProcessorKwargs, tag="image_url"):
     image_url: Link | str
 
 
-class VideoPart(Struct, tag="video_url"):
+class VideoPart(ProcessorKwargs, tag="video_url"):
     video_url: Link | str
 
 
-class AudioPart(Struct, tag="audio_url"):
+class AudioPart(Struct, tag="audio_url", forbid_unknown_fields=True):
     audio_url: Link | str
 
 
-class RecordingPart(Struct, tag="input_audio"):
+class RecordingPart(Struct, tag="input_audio", forbid_unknown_fields=True):
     input_audio: Recording
 
 
@@ -116,15 +138,6 @@ class ChatMessage(Struct, omit_defaults=True):
     tool_calls: list[ToolCall] | None = None
 
 
-class ProcessorKwargs(Struct, forbid_unknown_fields=True):
-    fps: Annotated[float, Meta(ge=1e-3, le=1000)] | None = None
-    max_frames: Count | None = None
-    min_pixels: Count | None = None
-    max_pixels: Count | None = None
-    use_audio_in_video: bool | None = None
-    alpha: Literal["white", "discard"] = "white"
-
-
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -163,6 +176,7 @@ class ChatBody(Body, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: PlainText | JsonObject | JsonSchema | None = None
+    reasoning_effort: Literal["none", "medium"] = "medium"  # the models have no other levels
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: ProcessorKwargs = msgspec.field(default_factory=ProcessorKwargs)
 
@@ -171,6 +185,8 @@ class ChatBody(Body, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         for name in self.chat_template_kwargs.keys() & {"messages", "tools"}:
             raise RequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
+        if self.reasoning_switch():
+            self.chat_template_kwargs |= dict.fromkeys(_REASONING_SWITCHES, False)
         self._check_tools()
         for i, message in enumerate(self.messages):
             if message.tool_calls and message.role != "assistant":
@@ -180,6 +196,13 @@ class ChatBody(Body, kw_only=True):
             if message.role == "developer":
                 message.role = "system"
             message.reasoning_content, message.reasoning = message.reasoning_content or message.reasoning, None
+
+    def reasoning_switch(self) -> str | None:
+        """The parameter that turns reasoning off, if one does."""
+        if self.reasoning_effort == "none":
+            return "reasoning_effort"
+        is_off = any(self.chat_template_kwargs.get(name) is False for name in _REASONING_SWITCHES)
+        return "chat_template_kwargs" if is_off else None
 
     def offered_tools(self) -> list[Tool]:
         return [] if self.tool_choice == "none" else self.tools
@@ -236,6 +259,8 @@ def parse(data: bytes | bytearray, kind: type[B], max_depth: int) -> B:
     for name in given:
         if name not in kind.__struct_fields__:
             raise RequestError(f"The parameter {name[:100]!r} is not supported.", name[:100])
+    if isinstance(messages := given.get("messages"), list):
+        _tidy(messages)
     try:
         return msgspec.convert(given, kind, str_keys=True)
     except msgspec.ValidationError as error:
@@ -243,6 +268,18 @@ def parse(data: bytes | bytearray, kind: type[B], max_depth: int) -> B:
             raise error.__cause__ from None
         named = re.search(r"`\$\.([^`]+)`$", str(error)) or re.search(r"field `(\w+)`$", str(error))
         raise RequestError(str(error).replace("`$.", "`")[-500:], named[1] if named else None) from None
+
+
+def _tidy(messages: list[Any]) -> None:
+    for i, message in enumerate(messages):
+        if not isinstance(message, dict):
+            continue
+        for name in filter(message.get, _UNSUPPORTED_IN_MESSAGES):
+            raise RequestError(f"messages[{i}].{name} is not supported.", f"messages[{i}].{name}")
+        for part in content if isinstance(content := message.get("content"), list) else ():
+            if isinstance(part, dict):
+                for name in [name for name, value in part.items() if value is None or name in _PART_BOOKKEEPING]:
+                    del part[name]
 
 
 def _is_deeper(value: Any, levels: int) -> bool:

@@ -34,6 +34,7 @@ def folder(tmp_path_factory):
 def server_of(folder, tmp_path_factory):
     """MiMo has a remote encoder, as `server.encoder`; Kimi a real Whisper; SmolVLM2 small random weights."""
     flags = [*ENCODING, *SERVING, f"--allowed-local-media-path={folder}", "--max-request-media-bytes=12000000"]
+    flags.append("--allowed-media-network=127.0.0.2")  # and so not 127.0.0.1
 
     @cache
     def start(family):

@@ -4,7 +4,10 @@ import base64
 import re
 import shutil
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
@@ -69,6 +72,13 @@ def test_the_spelling_of_a_file_does_not_matter(server, folder):
     text = base64.b64encode((MEDIA / "voice_memo.m4a").read_bytes()).decode()
     mislabelled = {"type": "input_audio", "input_audio": {"data": text, "format": "wav"}}
     assert scores(ask(server, mislabelled)) == same(ask(server, part("voice_memo.m4a")))
+
+
+def test_a_download_is_read_as_the_same_file_inline(server):
+    with HTTPServer(("127.0.0.2", 0), partial(SimpleHTTPRequestHandler, directory=MEDIA)) as own:
+        threading.Thread(target=own.handle_request, daemon=True).start()
+        downloaded = ask(server, link("video", f"http://127.0.0.2:{own.server_port}/one_frame.mp4"))
+    assert scores(downloaded) == same(ask(server, part("one_frame.mp4")))
 
 
 def test_look_alikes_share_no_cache_and_repeats_do(server, folder):

@@ -6,6 +6,7 @@ import json
 import socket
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import httpx
 import openai
@@ -16,10 +17,13 @@ from prometheus_client import CollectorRegistry
 from llm_service.admission import Admission
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
+from llm_service.api.sampling import SamplingRules
+from llm_service.api.schema import CompletionBody
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import Processor, load_processor
 from processors.options import MediaLimits
+from processors.template import ChatTemplate
 from protocol.errors import Overloaded, RequestError, Unavailable
 from protocol.generation import Output
 from tests.paths import KIMI, MEDIA
@@ -75,6 +79,7 @@ def service():
 @pytest.fixture(scope="module")
 def http(service):
     options = ApiOptions(served_model_name="m", api_key="secret", max_body_bytes=200_000, max_media_parts=2)
+    options = replace(options, max_json_values=60_000)
     server = uvicorn.Server(uvicorn.Config(create_app(service, options), log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -204,6 +209,10 @@ def test_speech_enters_the_prompt_as_text(service, http):
         ({"messages": saying({"type": "file"})}, "messages[0].content[0].type"),
         ({"messages": saying({"type": "text", "text": ""}, image("data:;base64,AAAA"))}, "messages[0].content[1]"),
         ({"messages": saying(*[image("data:,")] * 3)}, "messages"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "{", "partial": True}]}, "messages[1].partial"),
+        ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
+        ({"messages": saying(recording("blip_10ms.wav") | {"fps": 1})}, "messages[0].content[0]"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"mm_processor_kwargs": {"crop": True}}, "mm_processor_kwargs"),
         ({"chat_template_kwargs": {"deep": json.loads("[" * 65 + "]" * 65)}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
@@ -235,6 +244,35 @@ def test_a_body_that_is_not_a_json_object_is_refused(http, body):
 def test_parameters_that_ask_for_nothing_are_taken(service, http):
     service.play(Output("r", [39], finish_reason="length"))
     assert chat(http, user="u", tools=[], stop=None, response_format={"type": "text"}, audio=None).status_code == 200
+    noted = recording("blip_10ms.wav") | {"text": None, "cache_control": {"type": "ephemeral"}}
+    messages = [{"role": "user", "content": [noted], "sent_at": 12, "function_call": None}]
+    assert chat(http, messages=messages, add_generation_prompt=True, reasoning_effort="medium").status_code == 200
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"reasoning_effort": "none"},
+        *({"chat_template_kwargs": {name: False}} for name in ("thinking", "enable_thinking")),
+    ],
+)
+def test_reasoning_is_turned_off_in_any_spelling_or_the_request_is_refused(service, http, switch, monkeypatch):
+    service.play(Output("r", [39], finish_reason="length"))
+    assert chat(http, **switch).json()["choices"][0]["message"] == {"role": "assistant", "content": "H"}
+    monkeypatch.setattr(ChatTemplate, "render", lambda *_: "Hello<think>")
+    assert chat(http, **switch).json()["error"]["param"] in switch
+
+
+def test_sampling_defaults_are_the_checkpoints(service, monkeypatch):
+    config = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 20, "repetition_penalty": 1.1}
+    monkeypatch.setattr(service.checkpoint, "json", lambda name, optional: {"generation_config.json": config}[name])
+    sampling = SamplingRules(service, frozenset()).resolve(CompletionBody(prompt="a", top_k=5), 1)
+    assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.repetition_penalty) == (0.6, 0.95, 5, 1.1)
+
+
+def test_a_small_body_of_very_many_values_is_refused(http):
+    response = http.post("/v1/completions", content=b'{"prompt": "a", "metadata": [%b0]}' % (b"{}," * 30_000))
+    assert response.status_code == 413 and "--max-json-values" in response.text
 
 
 def test_refusals_outside_the_body(http):
