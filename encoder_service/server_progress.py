@@ -13,6 +13,7 @@ IDLE_CPU_SHARE = 0.02
 MEMORY_SECONDS = 10.0  # of work, over which the pace is averaged
 STALE_SECONDS = 30.0
 BATCH_UNITS = 8
+SAME_BATCH_SECONDS = 0.001  # results this close together left the tower together
 
 
 class Progress:
@@ -22,6 +23,7 @@ class Progress:
         self.stalled = False  # until a unit finishes
         self._seconds: dict[str, float] = {}
         self._cost: dict[str, float] = {}
+        self._doubtful: set[str] = set()  # towers measured only on their first batch, or long ago
         self._since_result = 0.0  # with units waiting
         self._since_cpu = 0.0
         self._unused = 0.0
@@ -31,8 +33,8 @@ class Progress:
         return {tower: seconds / self._cost[tower] for tower, seconds in self._seconds.items()}
 
     def advertised_pace(self) -> dict[str, float]:
-        """Withdrawn when old, or one slow spell would keep away the work that could correct it."""
-        return self.pace() if self._unused < STALE_SECONDS else {}
+        """Without the doubtful, or a cold start or one slow spell would keep away the work that could correct it."""
+        return {tower: pace for tower, pace in self.pace().items() if tower not in self._doubtful}
 
     def backlog(self, costs: Counter[str]) -> float:
         return sum(costs[tower] * pace for tower, pace in self.pace().items())
@@ -40,6 +42,11 @@ class Progress:
     def finished(self, unit: Unit, seconds: float) -> None:
         """`seconds` of work since the last result: a batch's first unit brings the time, and all bring the cost."""
         keep = math.exp(-seconds / MEMORY_SECONDS)
+        if unit.tower not in self._seconds:
+            self._doubtful.add(unit.tower)
+        elif unit.tower in self._doubtful and seconds > SAME_BATCH_SECONDS:
+            self._doubtful.remove(unit.tower)
+            keep = 0.0
         self._seconds[unit.tower] = self._seconds.get(unit.tower, 0.0) * keep + seconds
         self._cost[unit.tower] = self._cost.get(unit.tower, 0.0) * keep + max(unit.cost, 1)
         self._since_result = self._since_cpu = self._unused = 0.0
@@ -49,6 +56,8 @@ class Progress:
         if not waiting:
             self._since_result = self._since_cpu = 0.0
             self._unused += seconds
+            if self._unused >= STALE_SECONDS:
+                self._doubtful.update(self._seconds)
             return
         self._since_result += seconds
         self._since_cpu = 0.0 if cpu_seconds > IDLE_CPU_SHARE * seconds else self._since_cpu + seconds

@@ -41,6 +41,18 @@ def test_whisper_may_download_but_not_for_ever():
 def test_an_idle_encoder_does_not_stall_and_withdraws_its_pace():
     progress = Progress()
     progress.finished(TILE, 20.0)
+    progress.finished(TILE, 20.0)
     assert progress.advertised_pace()
     assert seconds_until_stalled(progress, [], cpu_share=0.0) == float("inf")
     assert not progress.advertised_pace()
+    progress.finished(TILE, 0.5)
+    assert progress.advertised_pace() == {"vision": 0.5 / 1024}
+
+
+def test_a_cold_start_does_not_count_against_an_encoder():
+    progress = Progress()
+    for seconds in (9.0, 0.0, 0.0):  # one batch
+        progress.finished(TILE, seconds)
+    assert not progress.advertised_pace()
+    progress.finished(TILE, 0.01)
+    assert progress.advertised_pace() == {"vision": 0.01 / 1024}
