@@ -23,6 +23,9 @@ _BLOCK = r"^model\.vision_tower\.layers\.(\d+)\."
 _RENAMES = [  # the first that matches
     (r"^model\.language_model\.", "language_model.model."),
     (r"^language_model\.(layers|embed_tokens|norm)\.", r"language_model.model.\1."),  # early NVFP4 revisions
+    # `save_pretrained` means to restore the publisher's names, and gets these two wrong.
+    (r"^language_model\.model\.blocks\.", "language_model.model.layers."),
+    (r"^vision_tower\.encoder\.patch_embed\.", "vision_tower.patch_embed."),
     (r"^lm_head\.", "language_model.lm_head."),
     (_BLOCK + r"norm1\.", r"vision_tower.encoder.blocks.\1.norm0."),
     (_BLOCK + r"norm2\.", r"vision_tower.encoder.blocks.\1.norm1."),
@@ -76,7 +79,7 @@ def translate_tensors(names: Collection[str], config: dict[str, Any]) -> dict[st
     renames = [(re.compile(pattern), to) for pattern, to in _RENAMES]
     for stored in names:
         name = stored
-        if not stored.startswith("language_model.model."):  # as 200,000 of the publisher's do
+        if not stored.startswith("language_model.model.layers."):  # as 200,000 of the publisher's do
             name = next((pattern.sub(to, stored) for pattern, to in renames if pattern.match(stored)), stored)
         experts, _, stack = name.rpartition(".")
         if name != stored and ".wqkv." in name:
