@@ -83,7 +83,8 @@ def inspect(options: ModelOptions) -> str:
         inputs.append("speech (as a transcript)")
         parts.append(["encoder", "speech to text", "", "", options.speech_to_text])
 
-    ranks, whole = [["--tp", "Weights", "KV a token", "as FP8", "Windows and state, a request"]], []
+    ranks = [["--tp", "Weights", "KV a token", "as FP8", "Windows and state, a request"]]
+    whole: list[str] = []
     for tp in sizes.valid_tp(scheme):
         model = build(tp)
         outline.stores.clear()

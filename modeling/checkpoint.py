@@ -1,6 +1,7 @@
 """A model's files, from a folder or the hub. Files are fetched one by one, when first asked for, and never run."""
 
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,8 @@ class Checkpoint:
         if self._folder is None:
             # Pinning the commit keeps all files to one version, and lets cached ones open without a request.
             self._revision = path.parent.name
-        self.config: Config = _merge(self.json("config.json"), _parse(options.hf_overrides or "{}", "--hf-overrides"))
+        overrides = _numbers(_parse(options.hf_overrides or "{}", "--hf-overrides"))
+        self.config: Config = _without_nulls(_merge(self.json("config.json"), overrides))
         self.dialects = find_dialects(self.config)
         if self.dialects:
             self.config = self.dialects.translate_config(self.config)
@@ -71,7 +73,8 @@ class Checkpoint:
 
     def json(self, name: str, *, optional: bool = False) -> Config:
         path = self.find(name) if optional else self.file(name)
-        return {} if path is None else _parse(path.read_bytes(), f"{name} of {self.name}")
+        found = {} if path is None else _parse(path.read_bytes(), f"{name} of {self.name}")
+        return _numbers(found) if name.endswith("config.json") and name != "tokenizer_config.json" else found
 
 
 def _parse(text: str | bytes, what: str) -> Config:
@@ -82,6 +85,23 @@ def _parse(text: str | bytes, what: str) -> Config:
     if not isinstance(value, dict):
         raise SetupError(f"{what} must be a JSON object.")
     return value
+
+
+def _numbers(value: Any) -> Any:
+    """Other programs and people write 128 as 128.0 or "128"."""
+    if isinstance(value, dict):
+        return {key: _numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d+)?", value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
+
+
+def _without_nulls(config: Config) -> Config:
+    """For the language model, null and absent mean the same."""
+    kept = {key: value for key, value in config.items() if value is not None}
+    return kept | {key: _without_nulls(kept[key]) for key in ["text_config"] if isinstance(kept.get(key), dict)}
 
 
 def _merge(base: Config, changes: Config) -> Config:

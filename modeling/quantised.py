@@ -28,16 +28,16 @@ class Scheme:
         if not described:
             return cls()
         method = described.get("quant_method")
-        groups = [group["weights"] for group in described.get("config_groups", {}).values()]
-        if method == "fp8" and described.get("weight_block_size"):
-            rows, columns = described["weight_block_size"]
-            return cls("fp8", columns, rows)
-        if method == "modelopt" and described.get("quant_algo") == "NVFP4":
-            return cls("nvfp4", groups[0]["group_size"] if groups else 16)
-        if described.get("format") == "pack-quantized" and len(groups) == 1:
-            kind = groups[0]
-            if (kind["num_bits"], kind["symmetric"], kind["strategy"]) == (4, True, "group"):
-                return cls("int4", kind["group_size"])
+        groups = [group.get("weights") for group in (described.get("config_groups") or {}).values()]
+        match described, groups:
+            case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}, _:
+                return cls("fp8", columns, rows)
+            case {"quant_method": "modelopt", "quant_algo": "NVFP4"}, _:
+                return cls("nvfp4", 16)  # the format fixes it
+            case {"format": "pack-quantized"}, [{"num_bits": 4, "symmetric": True, "group_size": int(size)}] if (
+                size > 0
+            ):
+                return cls("int4", size)
         raise SetupError(
             f"This checkpoint's quantisation ({method}) is not supported. "
             "Block FP8, symmetric grouped INT4 (compressed-tensors) and NVFP4 (ModelOpt) are."

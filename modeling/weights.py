@@ -27,6 +27,7 @@ Shape = tuple[int, ...]
 View = tuple[tuple[str, ...], Callable[..., Tensor] | None]  # stored tensors, and how to make one of them
 
 _MAX_MAPPED_BYTES = 1 << 30
+_QUIET_SECONDS = 2  # a load that is over by then shows no progress
 # What exporters save beside the weights: rotary tables, and scales for activations, which we do not quantise.
 _UNUSED = (".rotary_emb.inv_freq", ".input_scale", ".q_scale", ".prob_scale")
 
@@ -258,7 +259,13 @@ def open_weights(
         store = FileStore(checkpoint, owns, folder, unlisted)
         silent = os.environ.get("LOCAL_RANK", "0") != "0"  # the ranks share a terminal
         with tqdm(
-            None, "Loading weights", len(store.unread), unit=" tensors", delay=2, mininterval=1, disable=silent
+            None,
+            "Loading weights",
+            len(store.unread),
+            unit=" tensors",
+            delay=_QUIET_SECONDS,
+            mininterval=1,
+            disable=silent,
         ) as bar:
             store.on_read = bar.update
             yield Weights(store, device, dtype)

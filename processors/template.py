@@ -50,7 +50,7 @@ class ChatTemplate:
 
 def _sources(checkpoint: Checkpoint) -> dict[str, str]:
     if (path := checkpoint.find("chat_template.jinja")) is not None:
-        return {"default": path.read_text(encoding="utf-8")}
+        return {"default": path.read_text(encoding="utf-8-sig")}
     for name in ("chat_template.json", "tokenizer_config.json"):
         if found := checkpoint.json(name, optional=True).get("chat_template"):
             return {"default": found} if isinstance(found, str) else {one["name"]: one["template"] for one in found}

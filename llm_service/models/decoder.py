@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -115,11 +115,16 @@ def require(config: Config, **supported: object) -> None:
             raise SetupError(f"The config sets {key} to {config[key]!r}, but only {value!r} is supported.")
 
 
+def per_layer(config: Config, key: str, index: int) -> Any:
+    if not isinstance(config[key], list) or index >= len(config[key]):
+        raise SetupError(f"The config's {key} must list each of its {config['num_hidden_layers']} layers.")
+    return config[key][index]
+
+
 def rope_settings(config: Config, *supported: str) -> Config:
     """The rotary keys, from either the older or the newer place in a config."""
-    rope = {"rope_theta": config.get("rope_theta")} | (
-        config.get("rope_parameters") or config.get("rope_scaling") or {}
-    )
+    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope["type"] = rope.get("rope_type") or rope.get("type") or "default"
     if rope["type"] not in ("default", *supported):
         raise SetupError(f"Rotary scaling of type {rope['type']!r} is not supported for this model.")

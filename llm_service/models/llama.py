@@ -42,7 +42,8 @@ class SmolVlmDecoder(Decoder):
 
     @cached_property
     def frequencies(self) -> Tensor:
-        return frequencies(_heads(self.config).key_width, rope_settings(self.config)["rope_theta"] or 1e4, self.device)
+        theta = rope_settings(self.config).get("rope_theta", 1e4)
+        return frequencies(_heads(self.config).key_width, theta, self.device)
 
     def read_block(self, weights: Weights, index: int) -> Block:
         shard, hidden, heads = self.shard, self.sizes.hidden, _heads(self.config)

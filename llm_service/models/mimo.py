@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llm_service.models.attention import Attention, Heads, read_out
-from llm_service.models.decoder import Block, Decoder, require, rope_settings
+from llm_service.models.decoder import Block, Decoder, per_layer, require, rope_settings
 from llm_service.models.feed_forward import Experts, Mlp, Routing
 from llm_service.models.mimo_qkv import read_mimo_qkv
 from llm_service.parallel.shard import Sizes
@@ -17,7 +17,7 @@ from modeling.weights import Weights
 
 def _heads(config: Config, sliding: bool) -> Heads:
     keys = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
-    return Heads(*(config.get(f"swa_{key}", config[key]) if sliding else config[key] for key in keys))
+    return Heads(*((sliding and config.get(f"swa_{key}")) or config[key] for key in keys))
 
 
 class MimoDecoder(Decoder):
@@ -42,15 +42,16 @@ class MimoDecoder(Decoder):
 
     @cached_property
     def frequencies(self) -> dict[bool, Tensor]:
-        config = self.config
-        thetas = {False: rope_settings(config)["rope_theta"], True: config["swa_rope_theta"]}
-        widths = {kind: int(_heads(config, kind).key_width * config["partial_rotary_factor"]) for kind in thetas}
+        config, rope = self.config, rope_settings(self.config)
+        thetas = {False: rope["rope_theta"], True: config["swa_rope_theta"]}
+        widths = {kind: int(_heads(config, kind).key_width * rope["partial_rotary_factor"]) for kind in thetas}
         return {kind: frequencies(widths[kind], theta, self.device) for kind, theta in thetas.items()}
 
     def read_block(self, weights: Weights, index: int) -> Block:
         config, shard, hidden = self.config, self.shard, self.sizes.hidden
-        attention = self.read_attention(weights / "self_attn", sliding=bool(config["hybrid_layer_pattern"][index]))
-        if not config["moe_layer_freq"][index]:
+        sliding = bool(per_layer(config, "hybrid_layer_pattern", index))
+        attention = self.read_attention(weights / "self_attn", sliding=sliding)
+        if not per_layer(config, "moe_layer_freq", index):
             return Block(weights, self, attention, Mlp(weights / "mlp", shard, hidden, config["intermediate_size"]))
         routing = Routing(
             config["num_experts_per_tok"],

@@ -19,7 +19,10 @@ class MiniMaxDecoder(Decoder):
 
     @staticmethod
     def read_sizes(config: Config) -> Sizes:
-        require(config, shared_intermediate_size=0, sliding_window=0, num_local_experts=_count(config))
+        require(config, sliding_window=0, num_local_experts=_count(config))
+        shared = config.get("shared_intermediate_size")
+        for width in shared if isinstance(shared, list) else [shared]:  # it may be given for each layer
+            require({"shared_intermediate_size": width}, shared_intermediate_size=0)
         return Sizes(
             num_layers=config["num_hidden_layers"],
             hidden=config["hidden_size"],

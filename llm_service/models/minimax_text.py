@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llm_service.models.attention import Heads
-from llm_service.models.decoder import Block, Decoder, Mixer
+from llm_service.models.decoder import Block, Decoder, Mixer, per_layer
 from llm_service.models.minimax_m2 import MiniMaxDecoder
 from llm_service.models.split_norm import SplitNorm
 from llm_service.models.state import Batch, RecurrentState
@@ -68,14 +68,15 @@ class ScaledBlock(Block):
 
 def _factors(config: Config, original: str, hf: str) -> list[float]:
     """Alpha and beta, under either dialect's names."""
-    return [config.get(f"layernorm_{original}_{x}", config.get(f"{hf}_{x}_factor", 1.0)) for x in ("alpha", "beta")]
+    names = [(f"layernorm_{original}_{x}", f"{hf}_{x}_factor") for x in ("alpha", "beta")]
+    return [float(config[name] if name in config else config.get(other, 1)) for name, other in names]
 
 
 class MiniMaxTextDecoder(MiniMaxDecoder):
     def read_block(self, weights: Weights, index: int) -> Block:
-        kinds = self.config.get("layer_types") or self.config["attn_type_list"]
+        kind = per_layer(self.config, "layer_types" if "layer_types" in self.config else "attn_type_list", index)
         attention: Mixer
-        if kinds[index] in (0, "linear_attention"):
+        if kind in (0, "linear_attention"):
             depth = index / max(1, self.sizes.num_layers - 1)
             attention = LightningAttention(weights / "self_attn", self.shard, self.heads, self.sizes.hidden, depth)
         else:

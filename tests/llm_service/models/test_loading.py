@@ -8,12 +8,14 @@ from safetensors.torch import load_file, save_file
 from llm_service.models.load import check_layout, load_decoder
 from llm_service.parallel.group import Group
 from llm_service.parallel.ranks import Ranks
+from modeling import weights
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from modeling.quantised import Scheme
 from modeling.weights import open_weights
 from protocol.errors import SetupError
 from tests import goldens
+from tests.llm_service.models.made import tensors_of
 from tests.paths import KIMI, MIMO_CHECKPOINT
 
 CPU = torch.device("cpu")
@@ -77,9 +79,44 @@ def test_a_variant_that_would_answer_wrongly_is_refused(change):
         load(MIMO_CHECKPOINT, hf_overrides=json.dumps(change))
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rope_theta": None}, "lacks 'rope_theta'"),
+        ({"hybrid_layer_pattern": [0, 1]}, "hybrid_layer_pattern must list each of its 4 layers"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantisation \(awq\) is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "Block FP8"),
+    ],
+)
+def test_a_mistake_in_the_config_is_named(change, message):
+    with pytest.raises(SetupError, match=message):
+        load(MIMO_CHECKPOINT, hf_overrides=json.dumps(change))
+
+
+def test_numbers_are_read_however_they_are_spelt():
+    spelt = {"hidden_size": 64.0, "sliding_window_size": "17", "hybrid_layer_pattern": ["0", "1", 1.0, 0]}
+    model = load(MIMO_CHECKPOINT, hf_overrides=json.dumps(spelt | {"layernorm_epsilon": "1e-05"}))
+    assert [state.window for state in model.states] == [None, 17, 17, None]
+    assert model.norm.eps == 1e-5
+
+
+def test_a_shared_expert_of_text_01_is_refused_unless_it_is_empty(made):
+    assert load(made("text01").folder, hf_overrides='{"shared_intermediate_size": [0]}').blocks
+    for change in ({"shared_intermediate_size": 8}, {"shared_intermediate_size": [0, 8]}, {"num_local_experts": [4]}):
+        with pytest.raises(SetupError, match=next(iter(change))):
+            load(made("text01").folder, hf_overrides=json.dumps(change))
+
+
+def test_a_long_load_shows_its_progress(capsys, monkeypatch):
+    monkeypatch.setattr(weights, "_QUIET_SECONDS", 0)
+    load(KIMI)
+    total = sum(name.startswith("language_model") for name in tensors_of(KIMI))
+    assert f"{total}/{total}" in capsys.readouterr().err.rpartition("Loading weights")[2]
+
+
 def test_int4_unpacks_as_compressed_tensors_does():
     checkpoint = Checkpoint(ModelOptions(str(KIMI)))
     name = "language_model.model.layers.1.mlp.experts.0.down_proj"
-    with open_weights(checkpoint, CPU, torch.float32, owns=name) as weights:
-        matrix = Scheme.of(checkpoint.config).read(weights / name, (192, 128), slice(8), slice(32, 96), published=True)
+    with open_weights(checkpoint, CPU, torch.float32, owns=name) as opened:
+        matrix = Scheme.of(checkpoint.config).read(opened / name, (192, 128), slice(8), slice(32, 96), published=True)
     assert torch.equal(matrix.data, goldens.tensors("kimi")["int4.layer1_expert0_down_proj_rows_0_8"][:, 32:96])
