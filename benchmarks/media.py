@@ -1,49 +1,84 @@
-"""CPU-seconds and peak memory for planning and loading large files, and for refusing those past a limit.
+"""What large files cost to plan and load, and how soon a server refuses a request that is past a limit.
 
-python -m benchmarks.media [MODEL] [--max-frames 64]
-
-Each row runs in a process of its own, which may map only 1 GiB more than it has when a refusal is expected.
+python -m benchmarks.media [MODEL] [--max-frames 30] [--only files|refusals]
 """
 
 import argparse
+import base64
+import http.client
 import io
-import resource
+import json
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 import psutil
 from PIL import Image
 
-from protocol.units import MediaError
-from tests.paths import MEDIA, SMOLVLM
+from tests import servers
+from tests.paths import MEDIA, MIMO_CHECKPOINT, SMOLVLM
 from tests.processors.media import make_processor, make_sound, make_video, plan, repeat, save, units_of
 
 MIB = 1 << 20
+CAP_BYTES = 512 * MIB  # what the server may allocate, beyond what it has when idle, while it refuses
 
 
-def files() -> Iterator[tuple[str, str, bytes]]:
-    """The label, the kind and the bytes of each. Those past a limit come last."""
+def large_files() -> Iterator[tuple[str, str, bytes]]:
+    """The label, the kind and the bytes of each."""
     rate = {"preset": "veryfast", "b": "2M", "maxrate": "2M", "bufsize": "2M", "g": "60", "sc_threshold": "0"}
     gop = make_video("mp4", "libx264", rate, 60, 30, size=(1920, 1080))
     for minutes in (1, 10):
         yield f"1080p, {minutes} min", "video", repeat(gop, 30 * minutes)
     yield "48 megapixels", "image", save(Image.open(MEDIA / "photos/cat.jpg").resize((8064, 6048)), "JPEG")
-    yield "over: 400 megapixels", "image", (MEDIA / "huge_dimensions.png").read_bytes()
-    yield "over: 4 h FLAC", "audio", (MEDIA / "silence_4h.flac").read_bytes()
-    yield "over: 2 h M4A", "audio", repeat(make_sound("mp4", "aac", np.zeros((1, 480_000))), 720)
-    yield "over: 3 h, 30 fps", "video", repeat(make_video("mp4", "libx264", {"crf": "45"}, 60, 30), 5400)
+
+
+def excessive_bodies() -> Iterator[tuple[str, bytes, str]]:
+    """The label, the body, and what its refusal must name."""
+
+    def body(kind: str, data: bytes, count: int = 1, **fields: Any) -> bytes:
+        part = {"type": f"{kind}_url", f"{kind}_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"}}
+        return json.dumps({"messages": [{"role": "user", "content": [part] * count}], **fields}).encode()
+
+    hours_of_sound = repeat(make_sound("mp4", "aac", np.zeros((1, 480_000))), 720)
+    hours_of_video = repeat(make_video("mp4", "libx264", {"crf": "45"}, 60, 30), 5400)
+    yield "2 GiB announced", b"", "--max-body-bytes"
+    yield "100,000 levels of JSON", b'{"messages":' + b"[" * 100_000, "--max-json-depth"
+    yield "10 million empty objects", b'{"messages":[%b{}]}' % (b"{}," * 10_000_000), "--max-json-values"
+    yield "10,000 images", body("image", (MEDIA / "one_pixel.png").read_bytes(), 10_000), "--max-media-parts"
+    yield "400 megapixels", body("image", (MEDIA / "huge_dimensions.png").read_bytes()), "--max-image-pixels"
+    frames = {"mm_processor_kwargs": {"max_frames": 10**6}}
+    yield "A million frames asked for", body("video", (MEDIA / "clip.mp4").read_bytes(), **frames), "max_frames"
+    yield "4 h of FLAC", body("audio", (MEDIA / "silence_4h.flac").read_bytes()), "--max-audio-seconds"
+    yield "2 h of M4A", body("audio", hours_of_sound), "--max-audio-seconds"
+    yield "3 h of MP4", body("video", hours_of_video), "--max-video-seconds"
 
 
 def timed(work: Callable[[], object]) -> str:
     start = time.process_time()
     work()
     return f"{time.process_time() - start:.2f}"
+
+
+def peak_of(process: psutil.Process) -> Callable[[], str]:
+    """Tells by how many MiB the process's resident memory has at most exceeded what it is now."""
+    folder, before = Path(f"/proc/{process.pid}"), process.memory_info().rss
+    (folder / "clear_refs").write_text("5")  # resets the high-water mark
+
+    def rise() -> str:
+        peak = int((folder / "status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        return f"{max(0, peak - before) / MIB:.0f}"
+
+    return rise
+
+
+def show(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def decode_everything(data: bytes) -> None:
@@ -54,41 +89,52 @@ def decode_everything(data: bytes) -> None:
 
 
 def measure(model: str, max_frames: int, label: str, kind: str, path: Path) -> None:
-    processor, data, me = make_processor(model, load_format="dummy"), path.read_bytes(), psutil.Process()
-    before, start, cells = me.memory_info(), time.process_time(), ["", "", "", ""]
-    if label.startswith("over"):
-        resource.setrlimit(resource.RLIMIT_AS, (before.vms + 1024 * MIB,) * 2)
-    try:
-        if kind not in processor.markers:
-            processor.plan_speech(data)
-        layout = plan(processor, kind, data, max_frames=max_frames)
-        cells[:2] = str(len(units_of(layout))), f"{time.process_time() - start:.2f}"
-        cells[2] = timed(lambda: all(processor.load(unit, layout.sources[unit.source]) for unit in units_of(layout)))
-    except MediaError as error:
-        assert label.startswith("over") and "(--max-" in str(error), error
-        cells[:2] = "refused", f"{time.process_time() - start:.2f}"
-    # Not `ru_maxrss`, which starts from the parent's peak.
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    if kind == "video" and cells[2]:
-        cells[3] = timed(lambda: decode_everything(data))
-    print(f"| {label} | {len(data) / MIB:.1f} | {' | '.join(cells)} | {(peak - before.rss) / MIB:.0f} |", flush=True)
+    processor, data = make_processor(model, load_format="dummy"), path.read_bytes()
+    rise, start = peak_of(psutil.Process()), time.process_time()
+    layout = plan(processor, kind, data, max_frames=max_frames)
+    planning, units = f"{time.process_time() - start:.2f}", units_of(layout)
+    loading = timed(lambda: all(processor.load(unit, layout.sources[unit.source]) for unit in units))
+    cells = [label, f"{len(data) / MIB:.0f}", len(units), planning, loading, rise()]
+    show(*cells, timed(lambda: decode_everything(data)) if kind == "video" else "")
+
+
+def refuse() -> None:
+    """The limits are the same for every model, so the smallest one serves."""
+    show("Request", "Body, MiB", "Status", "Seconds", "Peak, MiB")
+    print("|---" * 5 + "|")
+    with servers.llm(MIMO_CHECKPOINT) as server:
+        front = psutil.Process(server.pid)
+        front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + CAP_BYTES,) * 2)
+        for label, body, cause in excessive_bodies():
+            connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+            rise, start = peak_of(front), time.perf_counter()
+            connection.request("POST", "/v1/chat/completions", body, {"Content-Length": str(len(body) or 2 << 30)})
+            response = connection.getresponse()
+            message, seconds = response.read().decode(), time.perf_counter() - start
+            assert cause in message, message
+            show(label, f"{len(body) / MIB:.1f}", response.status, f"{seconds:.2f}", rise())
+            connection.close()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLVLM)
-    parser.add_argument("--max-frames", type=int, default=64)
+    parser.add_argument("--max-frames", type=int, default=30)
+    parser.add_argument("--only", choices=["files", "refusals"])
     parser.add_argument("--row", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.row:
         return measure(given.model, given.max_frames, *given.row[:2], Path(given.row[2]))
-    print("| File | MiB | Units | Plan, s | Load, s | Decoding every frame, s | Peak beyond the file, MiB |")
-    print("|---" * 7 + "|", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        for label, kind, data in files():
-            (path := Path(folder, "file")).write_bytes(data)
-            row = ["--row", label, kind, str(path)]
-            subprocess.run([sys.executable, "-m", "benchmarks.media", *sys.argv[1:], *row], check=True)
+    if given.only != "refusals":
+        show("File", "MiB", "Units", "Plan, CPU s", "Load, CPU s", "Peak, MiB", "Decoding every frame, CPU s")
+        print("|---" * 7 + "|", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            for label, kind, data in large_files():  # each in a process of its own, which has no freed memory to reuse
+                (path := Path(folder, "file")).write_bytes(data)
+                row = ["--row", label, kind, str(path)]
+                subprocess.run([sys.executable, "-m", "benchmarks.media", *sys.argv[1:], *row], check=True)
+    if given.only != "files":
+        refuse()
 
 
 if __name__ == "__main__":
