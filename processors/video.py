@@ -1,6 +1,7 @@
 """Finds a video's frames by demuxing it, and cuts it into clips. Only the first frame is decoded."""
 
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -91,7 +92,8 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
                 if keyframes and time <= packets[keyframes[-1]][0] and container.format.name.startswith("mpeg"):
                     # Broadcast streams are joined end to end, each with a clock of its own.
                     shift, time = shift + following - time, following
-                keyframes.append(len(packets))
+                if not (keyframes and _is_predicted(packet, stream.codec_context)):
+                    keyframes.append(len(packets))
             following = max(following, time + (packet.duration or 1))
             if not keyframes:
                 continue
@@ -132,6 +134,24 @@ def _contents(packet: av.Packet, data: bytes) -> memoryview:
     position = packet.pos or 0
     start = next((at for at in range(position, position + 9) if data.startswith(packet, at)), None)
     return memoryview(bytes(packet)) if start is None else memoryview(data)[start : start + packet.size]
+
+
+def _is_predicted(keyframe: av.Packet, decoder: av.VideoCodecContext) -> bool:
+    """Low-latency H.264 marks where a gradual refresh begins as a keyframe, but decoding from there gives garbage."""
+    if decoder.name != "h264":
+        return False
+    data, header, at = memoryview(keyframe), decoder.extradata or b"", 0  # type: ignore[arg-type]
+    if header[:1] == b"\x01" and len(header) > 4:  # each unit follows its length
+        starts, width = [], (header[4] & 3) + 1
+        while at + width < len(data) and len(starts) < 64:
+            starts.append(at + width)
+            at += width + int.from_bytes(data[at : at + width], "big")
+    else:
+        starts = [found.end() for found in re.finditer(b"\0\0\x01", data[:4096])]
+    for at in starts:
+        if at + 1 < len(data) and data[at] & 31 in (1, 5):  # the first slice; a 5 is always an intra picture
+            return data[at] & 31 == 1 and data[at + 1] >> 4 != 0b1011 and data[at + 1] != 0b1000_1000  # types 2 and 7
+    return False
 
 
 def _main_stream(container: InputContainer, limits: MediaLimits) -> av.VideoStream:

@@ -17,10 +17,13 @@ LIMITS = MediaLimits()
 OPEN_H264 = {"x264-params": "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0:open-gop=1"}
 OPEN_HEVC = {"x265-params": "keyint=12:min-keyint=12:bframes=4:b-adapt=0:open-gop=1:log-level=none:pools=none"}
 ONE_KEYFRAME = {"x264-params": "keyint=infinite:scenecut=0"}
+GRADUAL = {"x264-params": "keyint=8:intra-refresh=1:scenecut=0:bframes=0:ref=1"}
 KINDS = {
     "open H.264": ("mp4", "libx264", OPEN_H264),
     "open HEVC": ("mp4", "libx265", OPEN_HEVC),
     "one keyframe": ("mp4", "libx264", ONE_KEYFRAME),
+    "gradual refresh": ("mp4", "libx264", GRADUAL, 30, 10, "yuv420p", None, None, (160, 48)),
+    "gradual refresh in a stream": ("mpegts", "libx264", GRADUAL, 30, 10, "yuv420p", None, None, (160, 48)),
     "Matroska": ("matroska", "libx264", OPEN_H264),
     "transport stream": ("mpegts", "libx264", OPEN_H264),
     "VP8": ("webm", "libvpx", {"g": "15"}),
@@ -53,6 +56,11 @@ def test_each_frame_alone_equals_a_plain_decode(kind):
     assert (len(video.frames), video.rate) == (len(expected), 10)
     for index, (_, pixels) in enumerate(expected):
         np.testing.assert_array_equal(read(video, [[index]])[0][0], pixels)
+
+
+@pytest.mark.parametrize("format", ["mp4", "mpegts"])
+def test_an_open_groups_keyframe_is_a_place_to_start(format):
+    assert probe_video(make_video(format, "libx264", OPEN_H264), LIMITS).frames[-1].first > 40
 
 
 def test_a_rate_survives_rounded_timestamps():
