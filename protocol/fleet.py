@@ -59,6 +59,9 @@ class Forecast:
             for kind, pace in worker.link.status.pace.items():
                 self._best_pace[kind] = min(pace, self._best_pace.get(kind, pace))
 
+    def is_measured(self, kind: str) -> bool:
+        return kind in self._best_pace
+
     def seconds(self, worker: Worker, kind: str, cost: int) -> float:
         best = self._best_pace.get(kind, 1e-4)
         pace = worker.link.status.pace.get(kind, best)

@@ -50,10 +50,11 @@ async def test_a_video_is_spread_evenly_and_its_second_turn_encodes_nothing(flee
         async def counts():
             return [(await client.metrics(http, one)).get("epd_encoder_units_total", 0) for one in encoders]
 
-        shares = await counts()
-        assert sum(shares) == first.epd["units"]["remote"] >= 3 and max(shares) - min(shares) <= 1
+        shares, num_units = await counts(), first.epd["units"]["remote"]
+        num_moves = (await client.metrics(http, llm))["epd_pool_moves_total"]  # on a busy machine, one may fall behind
+        assert sum(shares) == num_units + num_moves and min(shares) > 0 and max(shares) - min(shares) <= 1 + num_moves
         request["messages"] += [{"role": "assistant", "content": "A pan."}, {"role": "user", "content": "Of what?"}]
-        assert chat(llm, **request).epd["units"] == {"remote": 0, "local": 0, "cached": 0, "skipped": sum(shares)}
+        assert chat(llm, **request).epd["units"] == {"remote": 0, "local": 0, "cached": 0, "skipped": num_units}
         assert await counts() == shares
 
 

@@ -19,7 +19,7 @@ def recall_misplaced(encoders: Sequence[RemoteEncoder], can_take: Callable[[Remo
         for number, unit in behind.queued():
             work = unit.tower, max(unit.cost, 1)
             offers = {other: finish[other] + forecast.seconds(other, *work) for other in ahead if can_take(other, unit)}
-            if not offers:
+            if not offers or not forecast.is_measured(unit.tower):
                 continue
             best = min(offers, key=offers.__getitem__)
             if finish[behind] < offers[best] + max(offers[best], MIN_GAIN_SECONDS):
