@@ -140,9 +140,9 @@ def _is_predicted(keyframe: av.Packet, decoder: av.VideoCodecContext) -> bool:
     """Low-latency H.264 marks where a gradual refresh begins as a keyframe, but decoding from there gives garbage."""
     if decoder.name != "h264":
         return False
-    data, header, at = memoryview(keyframe), decoder.extradata or b"", 0  # type: ignore[arg-type]
+    data, header, at = memoryview(keyframe), decoder.extradata or b"", 0
     if header[:1] == b"\x01" and len(header) > 4:  # each unit follows its length
-        starts, width = [], (header[4] & 3) + 1
+        starts, width = list[int](), (header[4] & 3) + 1
         while at + width < len(data) and len(starts) < 64:
             starts.append(at + width)
             at += width + int.from_bytes(data[at : at + width], "big")

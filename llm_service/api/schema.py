@@ -262,7 +262,7 @@ def parse(data: bytes | bytearray, kind: type[B], max_depth: int) -> B:
     if isinstance(messages := given.get("messages"), list):
         _tidy(messages)
     try:
-        return msgspec.convert(given, kind, str_keys=True)
+        return msgspec.convert(given, kind, strict=False, str_keys=True)  # some languages write 4 as 4.0, or as "4"
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, RequestError):
             raise error.__cause__ from None

@@ -18,7 +18,7 @@ from llm_service.admission import Admission
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
 from llm_service.api.sampling import SamplingRules
-from llm_service.api.schema import CompletionBody
+from llm_service.api.schema import CompletionBody, parse
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import Processor, load_processor
@@ -197,6 +197,8 @@ def test_speech_enters_the_prompt_as_text(service, http):
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"temperature": -1}, "temperature"),
+        ({"temperature": "nan"}, "temperature"),
+        ({"max_tokens": 4.5}, "max_tokens"),
         ({"n": 0}, "n"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"768": 1}}, "logit_bias"),
@@ -261,6 +263,11 @@ def test_reasoning_is_turned_off_in_any_spelling_or_the_request_is_refused(servi
     assert chat(http, **switch).json()["choices"][0]["message"] == {"role": "assistant", "content": "H"}
     monkeypatch.setattr(ChatTemplate, "render", lambda *_: "Hello<think>")
     assert chat(http, **switch).json()["error"]["param"] in switch
+
+
+def test_numbers_may_be_spelt_loosely_and_text_stays_text():
+    body = parse(b'{"prompt": ["12", "null"], "n": 2.0, "top_p": "0.5", "model": "null"}', CompletionBody, 8)
+    assert (body.prompt, body.model, repr(body.n), body.top_p) == (["12", "null"], "null", "2", 0.5)
 
 
 def test_sampling_defaults_are_the_checkpoints(service, monkeypatch):
