@@ -11,7 +11,6 @@ Each block is entered once its server is ready; with `wait=False`, at once. A fa
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,8 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+
+from tests.ports import free_port
 
 ROOT = Path(__file__).parent.parent
 START_SECONDS = 240
@@ -69,11 +70,6 @@ class Server:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         self.process.wait()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -30,6 +29,7 @@ from llm_service.encoders.trial import DecodeTrial, answer_trials
 from processors.layout import Work
 from protocol.options import LinkOptions
 from protocol.units import Encoded, Fingerprint, MediaError, Unit
+from tests.ports import free_port
 
 FINGERPRINT = Fingerprint("stand-in", "float32", "none")
 COMMAND = [sys.executable, "-m", "tests.stand_ins"]
@@ -78,12 +78,6 @@ class StandIn:
         rows = memoryview(rows_of(Work(unit, source, "")))
         self.cache.put(unit.key, rows := rows[:24] if recipe.get("misshapen") and self._waits else rows)
         return Encoded(rows, cached=False)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @dataclass
