@@ -14,6 +14,7 @@ from llm_service.models.decoder import Decoder
 from llm_service.models.load import check_layout, load_decoder
 from llm_service.models.state import PagedState, RecurrentState, State
 from llm_service.parallel.group import Group
+from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
 from modeling.device import choose_dtype, dtype_name
 from modeling.matrix import Matrix
@@ -62,7 +63,7 @@ class Target:
 def inspect(options: ModelOptions) -> str:
     """Raises what loading the model would, if its configs or headers are at fault."""
     outline, target = Outline(options), Target.of(options)
-    family, sizes, scheme = outline.family, check_layout(outline, 1), Scheme.of(outline.config)
+    family, sizes, scheme = outline.family, check_layout(outline, ParallelLayout()), Scheme.of(outline.config)
 
     def build(tp: int) -> Decoder:
         return load_decoder(outline, Ranks(META, tp=Group(0, tp)), target.dtype)

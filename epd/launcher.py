@@ -129,7 +129,7 @@ class _Supervisor:
 
 def launch(settings: Settings) -> int:
     count, pool = settings[LaunchOptions].encoders, settings[PoolOptions]
-    device, num_ranks = settings[ModelOptions].device, settings[EngineOptions].tp
+    device, num_ranks = settings[ModelOptions].device, settings[EngineOptions].num_ranks
     if count < 0:
         raise SetupError("--encoders must be 0 or more.")
     url = _free_url(settings[ApiOptions])

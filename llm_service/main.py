@@ -46,12 +46,12 @@ def run(
     """Serves until a signal (0) or until a rank or the local encoder dies (1)."""
     signal.signal(signal.SIGTERM, _exit)  # uvicorn takes over while it serves, and passes the signal on afterwards
     checkpoint = Checkpoint(model)
-    check_layout(checkpoint, engine.tp)
+    check_layout(checkpoint, engine)
     dtype = dtype_name(choose_dtype(model.dtype, choose_device(model.device)))
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(api))
         processor = load_processor(checkpoint, dtype, limits)  # may download weights
-        ranks = stack.enter_context(closing(EngineProcesses(engine.tp)))
+        ranks = stack.enter_context(closing(EngineProcesses(engine.num_ranks)))
         # Loaded before the engine, which takes for its cache whatever memory is free then.
         local = None
         if pool.local_encode:

@@ -38,6 +38,8 @@ class Submit(msgspec.Struct, tag=True):
     spans: list[Span]  # in prompt order
     sampling: Sampling
     cache_salt: str = ""
+    min_remote_tokens: int | None = None  # a prefill of this many tokens or more is asked for with `Reserved`
+    export_from: int | None = None  # on a prefill worker: sample nothing, and output the cache from this page on
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -49,6 +51,44 @@ class Provide(msgspec.Struct, tag=True):
 
     key: bytes
     data: memoryview
+
+
+class PageRun(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive pages of one request in one pool. After the last pool comes the recurrent state, as a single page."""
+
+    pool: int
+    first: int
+    count: int
+
+
+class Pages(msgspec.Struct, array_like=True):
+    run: PageRun
+    data: memoryview  # whole pages, each with every layer and every head, however either side is cut
+
+
+class Reserved(msgspec.Struct, array_like=True):
+    """A request holds empty pages, and waits for a `Fill` of each and then `Filled`."""
+
+    request_id: str
+    ticket: int  # a preemption voids it
+    runs: list[PageRun]  # the full pages first
+
+
+class Fill(msgspec.Struct, tag=True):
+    ticket: int
+    pages: Pages
+
+
+class Filled(msgspec.Struct, tag=True):
+    ticket: int
+    complete: bool  # if not, the engine computes the prompt itself
+
+
+class Delivered(msgspec.Struct, tag=True):
+    """Exported pages have reached the decoder, so more may follow."""
+
+    request_id: str
+    num_pages: int
 
 
 class Logprob(msgspec.Struct, array_like=True):
@@ -77,6 +117,7 @@ class Output(msgspec.Struct, array_like=True):
     finish_reason: Literal["stop", "length"] | None = None
     progress: Progress | None = None
     error: str | None = None
+    pages: Pages | None = None
 
 
 class Need(msgspec.Struct, array_like=True):
@@ -97,6 +138,8 @@ class Load(msgspec.Struct):
     embedding_bytes: int = 0
     num_preemptions: int = 0
     num_steps: int = 0
+    num_guessed: int = 0
+    num_accepted: int = 0
 
 
 class Report(msgspec.Struct, tag=True):
@@ -105,11 +148,15 @@ class Report(msgspec.Struct, tag=True):
     outputs: list[Output]
     needs: list[Need]  # in the order they should be encoded
     load: Load
+    reservations: list[Reserved] = []
+    expert_tokens: list[int] | None = None  # so far, by expert, over all layers; only when it was counted anew
 
 
 class Ready(msgspec.Struct, tag=True):
     max_model_len: int  # prompt plus output
     vocab_size: int
+    cache_format: str = ""  # engines can exchange pages if this is equal
+    page_bytes: tuple[int, ...] = ()  # of a page in `Pages.data`, by pool
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -118,5 +165,5 @@ class Failed(msgspec.Struct, tag=True):
     reason: str
 
 
-ToEngine = Submit | Abort | Provide
+ToEngine = Submit | Abort | Provide | Fill | Filled | Delivered
 FromEngine = Report | Ready | Failed

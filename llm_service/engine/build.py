@@ -1,24 +1,29 @@
 """Puts an engine together: loads this rank's share, measures what memory is left, and warms the kernels."""
 
+import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import msgspec
 import torch
 
 from llm_service.engine.cache import CacheManager, CacheShape
 from llm_service.engine.engine import Engine
 from llm_service.engine.executor import Executor
 from llm_service.engine.grammar import Grammars
-from llm_service.engine.memory import shape_cache
+from llm_service.engine.memory import agree, shape_cache
 from llm_service.engine.options import EngineOptions
-from llm_service.engine.runner import Runner
+from llm_service.engine.runner import Limits, Runner
 from llm_service.engine.scheduler import Scheduler
 from llm_service.engine.step import Chunk, Step
 from llm_service.engine.units import UnitLedger
 from llm_service.models.decoder import Decoder
+from llm_service.models.draft import Draft
+from llm_service.models.eagle3 import load_eagle3
 from llm_service.models.kv_scales import read_scales_file
 from llm_service.models.load import load_decoder
-from llm_service.models.state import PagedState
+from llm_service.models.mtp import load_mtp
+from llm_service.models.state import PagedState, RecurrentState, State
 from llm_service.parallel.ranks import Ranks
 from modeling.checkpoint import Checkpoint
 from modeling.device import choose_dtype
@@ -40,68 +45,106 @@ class Built:
 
 @torch.inference_mode()
 def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -> Built:
-    on_gpu, seats = ranks.device.type == "cuda", options.max_num_seqs
-    dtype = choose_dtype(checkpoint.options.dtype, ranks.device)
+    on_gpu, dtype = ranks.device.type == "cuda", choose_dtype(checkpoint.options.dtype, ranks.device)
+    if len(set(ranks.collect(repr((options, dtype, checkpoint.config)), str))) > 1:
+        raise SetupError(
+            "The hosts of one model must have the same config, --dtype and engine flags, and these differ."
+        )
     model = load_decoder(checkpoint, ranks, dtype)
-    sizes = model.sizes
+    draft, sizes = _load_draft(checkpoint, model, options), model.sizes
+    states = [*model.states, *(draft.states if draft else ())]
     max_len = options.max_model_len or sizes.context
     if max_len > sizes.context:
         raise SetupError(f"--max-model-len {max_len} is beyond this model's context of {sizes.context} tokens.")
-    step_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 256)
+    limits = Limits(options.max_num_seqs, max_len, options.max_num_batched_tokens or (8192 if on_gpu else 256))
 
     cache_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
     if options.quantization_param_path:
-        for state, scale in zip(
-            model.states, read_scales_file(options.quantization_param_path, sizes.num_layers), strict=True
-        ):
+        scales = read_scales_file(options.quantization_param_path, sizes.num_layers)
+        for state, index in zip(model.states, model.layers, strict=True):
             if isinstance(state, PagedState):
-                state.calibrated = scale, scale
+                state.calibrated = scales[index], scales[index]
 
-    free = _warm_and_measure(model, ranks, options, cache_dtype, step_tokens, max_len) if on_gpu else _CPU_CACHE_BYTES
-    num_bytes = ranks.least(options.kv_cache_memory_bytes or free)
-    shape = shape_cache(model.states, cache_dtype, num_bytes, options, max_len, step_tokens)
-    capacity = shape.num_pages[None] * shape.page_size
+    lookahead, margin = (draft.lookahead, draft.num_guesses - 1 if draft.chained else 0) if draft else (0, 0)
+    free = _CPU_CACHE_BYTES
+    if on_gpu:
+        pools = dict.fromkeys([None, *(state.window for state in states if isinstance(state, PagedState))], 0)
+        empty = agree(ranks.collect(CacheShape(options.block_size, pools, 0, lookahead, margin), CacheShape))
+        free = _warm_and_measure(Runner(model, draft, ranks, empty, cache_dtype, limits), ranks, options, limits)
+    num_bytes = options.kv_cache_memory_bytes or free
+    shape = shape_cache(states, cache_dtype, num_bytes, options, max_len, limits.max_step_tokens, lookahead, margin)
+    shape = agree(ranks.collect(shape, CacheShape))
+    capacity = shape.num_pages[None] * shape.page_size - margin
     if options.max_model_len and capacity < max_len:
         raise SetupError(
             f"The KV cache holds {capacity} tokens, fewer than --max-model-len {max_len}. "
             "Lower that, or raise --gpu-memory-utilization or --kv-cache-memory-bytes."
         )
-    max_len = min(max_len, capacity)
+    limits = replace(limits, max_len=min(max_len, capacity))
     if ranks.control.rank == 0:
-        log.info("The KV cache holds %d tokens; one request may have %d.", capacity, max_len)
+        log.info("The KV cache holds %d tokens; one request may have %d.", capacity * options.num_lanes, limits.max_len)
 
-    runner = Runner(model, ranks, shape, cache_dtype, seats, max_len)
+    runner = Runner(model, draft, ranks, shape, cache_dtype, limits)
     if ranks.can_capture and not options.enforce_eager:
         runner.capture()
     scheduler = Scheduler(
-        CacheManager(shape, reuse=options.enable_prefix_caching),
+        [CacheManager(shape, reuse=options.enable_prefix_caching) for _ in range(options.num_lanes)],
         UnitLedger(options.max_embedding_bytes // (sizes.hidden * dtype.itemsize)),
-        num_seats=seats,
-        max_step_tokens=step_tokens,
+        num_seats=limits.num_seats,
+        max_step_tokens=limits.max_step_tokens,
         overlap=options.overlap_prefill,
+        num_guesses=draft.num_guesses if draft else 0,
+        num_stages=options.pp,
     )
     grammars = Grammars(lambda: load_tokenizer(checkpoint).guidance(sizes.vocab), sizes.vocab)
-    return Built(Engine(scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu), Ready(max_len, sizes.vocab))
-
-
-def _warm_and_measure(
-    model: Decoder, ranks: Ranks, options: EngineOptions, dtype: torch.dtype, step_tokens: int, max_len: int
-) -> int:
-    """Runs steps up to the largest, which compiles the kernels, and returns the bytes left for the cache."""
-    shape = CacheShape(
-        options.block_size, dict.fromkeys([None, *(s.window for s in model.states if isinstance(s, PagedState))], 0)
+    # Where a request goes on from depends on how many guesses were right, so that cannot be planned ahead.
+    engine = Engine(
+        scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu and not draft, num_stages=options.pp
     )
-    runner = Runner(model, ranks, shape, dtype, options.max_num_seqs, max_len)
+    cache_format = _describe_cache(options, states, lookahead, ranks)
+    return Built(engine, Ready(limits.max_len, sizes.vocab, cache_format, runner.pages.page_bytes))
+
+
+def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> Draft | None:
+    if options.speculative is None:
+        return None
+    if any(isinstance(state, RecurrentState) for state in model.states):
+        raise SetupError("--speculative does not work with this model: its recurrent state cannot undo a wrong guess.")
+    if options.draft_model is None:
+        before_norm = options.mtp_state == "before_norm"
+        return load_mtp(checkpoint, model, options.num_speculative_tokens, before_norm=before_norm)
+    source = replace(checkpoint.options, model=options.draft_model, revision=None, hf_overrides=None)
+    return load_eagle3(Checkpoint(source), model, options.num_speculative_tokens)
+
+
+def _describe_cache(options: EngineOptions, states: list[State], lookahead: int, ranks: Ranks) -> str:
+    """Beyond the model itself, all that decides what a page's bytes mean. Shown to operators when two differ."""
+    own = [repr((s.window, s.num_heads, s.widths, s.scales)) for s in states if isinstance(s, PagedState)]
+    layers = "".join(ranks.collect("".join(own), str)[:: ranks.tp.size])
+    draft = f", {options.speculative} x{lookahead}" if options.speculative else ""
+    digest = hashlib.sha256(layers.encode()).hexdigest()[:12]
+    return f"pages of {options.block_size}, {options.kv_cache_dtype} KV{draft}, layers and scales {digest}"
+
+
+def _warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions, limits: Limits) -> int:
+    """Runs steps up to the largest, which compiles the kernels, and returns the bytes left for the cache."""
     torch.cuda.empty_cache()
-    total = step_tokens
+    total, vocab, longest = limits.max_step_tokens, runner.model.sizes.vocab, limits.max_len
     while total > 1:
-        counts = [min(max_len, total - start) for start in range(1, total, max_len)]
-        tokens = [[(start + index) % model.sizes.vocab for index in range(n)] for start, n in enumerate([1, *counts])]
-        runner.run(Step([Chunk(0, 0, token_ids, False) for token_ids in sorted(tokens, key=len)]))
+        counts = sorted([1, *(min(longest, total - start) for start in range(1, total, longest))])
+        chunks = [Chunk(0, 0, [(first + n) % vocab for n in range(count)], False) for first, count in enumerate(counts)]
+        for lane in range(options.num_lanes if total == limits.max_step_tokens else 1):
+            step = Step([msgspec.structs.replace(chunk, lane=lane) for chunk in chunks])
+            runner.run(step)
+            if ranks.stage.size > 1 and ranks.stage.rank == 0:
+                runner.collect(step)
+            if runner.speculator:
+                runner.speculator.propose(step)
         total //= 2
     torch.cuda.synchronize()
-    ranks.least(0)  # ranks that share the GPU have all reached their peak
+    ranks.collect(None, None)  # ranks that share the GPU have all reached their peak
     # torch keeps what those steps used, so it is not counted as free.
     free, size = torch.cuda.mem_get_info()
     spare = size * (1 - options.gpu_memory_utilization)
-    return int((free - spare) / ranks.num_sharing_device) - options.max_num_seqs * model.sizes.vocab * _SAMPLER_BYTES
+    num_sampled = limits.num_seats * (1 + bool(options.speculative) * options.num_speculative_tokens)
+    return int((free - spare) / ranks.num_sharing_device) - num_sampled * vocab * _SAMPLER_BYTES

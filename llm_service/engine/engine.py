@@ -1,20 +1,30 @@
 """The main loop: plan, run, commit."""
 
+import time
+from collections import deque
 from collections.abc import Callable
 
 from llm_service.engine.executor import Executor
-from llm_service.engine.sampler import reads_history
-from llm_service.engine.scheduler import Plan, Sampled, Scheduler
-from protocol.generation import Abort, Load, Need, Output, Provide, Submit, ToEngine
+from llm_service.engine.plan import Plan, Sampled
+from llm_service.engine.request import reads_history
+from llm_service.engine.scheduler import Scheduler
+from protocol.generation import Abort, Delivered, Fill, Filled, Load, Need, Output, Provide, Report, Submit, ToEngine
+
+_CENSUS_SECONDS = 1.0
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, executor: Executor, *, plan_ahead: bool) -> None:
-        """With `plan_ahead`, the next step is planned and queued while the device still runs this one."""
-        self.scheduler, self.executor, self._plan_ahead = scheduler, executor, plan_ahead
+    def __init__(self, scheduler: Scheduler, executor: Executor, *, plan_ahead: bool, num_stages: int = 1) -> None:
+        """With `plan_ahead`, the next step is planned and queued while the device still runs this one.
+
+        A pipeline instead keeps one step in each stage.
+        """
+        self.scheduler, self.executor, self._plan_ahead, self._num_stages = scheduler, executor, plan_ahead, num_stages
         self._embeddings = executor.runner.embeddings
-        self._in_flight: tuple[Plan, Callable[[], Sampled]] | None = None
-        self.num_steps = 0
+        self._in_flight: deque[tuple[Plan, Callable[[], Sampled]]] = deque()
+        self.num_steps = self._num_steps_counted = 0
+        self._census_at = 0.0
+        self._expert_tokens: list[int] | None = None
 
     def receive(self, message: ToEngine) -> None:
         match message:
@@ -24,6 +34,10 @@ class Engine:
                 self.scheduler.abort(message.request_id)
             case Provide() if self.scheduler.units.arrive(message.key):
                 self._embeddings[message.key] = message.data
+            case Fill() | Filled():
+                self.scheduler.imports.receive(message)
+            case Delivered() if request := self.scheduler.requests.get(message.request_id):
+                self.scheduler.exports.delivered(request, message.num_pages)
 
     def take_needs(self) -> list[Need]:
         """The units to be encoded next. Best sent before `step`, so that the encoders work meanwhile."""
@@ -38,18 +52,33 @@ class Engine:
     def step(self) -> list[Output] | None:
         """None if nothing can advance until a message arrives."""
         plan = self.scheduler.plan()
-        if not plan.requests and not self._in_flight:
-            return None
-        earlier, self._in_flight = self._in_flight, (plan, self.executor.start(plan)) if plan.requests else None
         self.num_steps += bool(plan.requests)
-        outputs = self.scheduler.commit(earlier[0], earlier[1]()) if earlier else []
-        if self._in_flight and not (self._plan_ahead and not any(reads_history(r.sampling) for r in plan.requests)):
-            outputs += self.scheduler.commit(plan, self._in_flight[1]())
-            self._in_flight = None
+        plan.step.census = self._is_census_due()
+        if plan.step or plan.handed_over:
+            self._in_flight.append((plan, self.executor.start(plan)))
+            ahead = self._plan_ahead and not any(reads_history(request.sampling) for request in plan.requests)
+            num_left_running = self._num_stages - 1 or int(ahead)
+        elif self._in_flight:
+            num_left_running = len(self._in_flight) - 1
+        else:
+            return None
+        outputs = []
+        while len(self._in_flight) > num_left_running:
+            plan, wait = self._in_flight.popleft()
+            sampled = wait()
+            self._expert_tokens = sampled.expert_tokens or self._expert_tokens
+            outputs += self.scheduler.commit(plan, sampled)
         return outputs
 
+    def report(self, outputs: list[Output], needs: list[Need]) -> Report:
+        imports = self.scheduler.imports
+        report = Report(outputs, needs, self.load(), imports.reservations, self._expert_tokens)
+        imports.reservations, self._expert_tokens = [], None
+        return report
+
     def load(self) -> Load:
-        scheduler, pools = self.scheduler, [*self.scheduler.cache.pools, self.scheduler.cache.slots]
+        scheduler = self.scheduler
+        pools = [pool for cache in scheduler.caches for pool in (*cache.pools, cache.slots)]
         return Load(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
@@ -58,4 +87,14 @@ class Engine:
             embedding_bytes=sum(map(len, self._embeddings.values())),
             num_preemptions=scheduler.num_preemptions,
             num_steps=self.num_steps,
+            num_guessed=scheduler.num_guessed,
+            num_accepted=scheduler.num_accepted,
         )
+
+    def _is_census_due(self) -> bool:
+        if self.num_steps == self._num_steps_counted or not self.executor.runner.model.sizes.num_experts:
+            return False
+        if self.scheduler.requests and time.monotonic() < self._census_at:
+            return False
+        self._num_steps_counted, self._census_at = self.num_steps, time.monotonic() + _CENSUS_SECONDS
+        return True

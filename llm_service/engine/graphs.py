@@ -10,7 +10,9 @@ from torch import Tensor
 class DecodeGraphs:
     def __init__(self, most: int, padding: Callable[[int], Tensor], forward: Callable[[Tensor, int], Tensor]) -> None:
         """`padding(size)` is the input of a step that holds no request; `forward(input, size)` runs one."""
-        self._sizes = [size for size in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if size < most] + [most]
+        self._sizes = [
+            size for size in (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, most, 64)) if size < most
+        ] + [most]
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self._sizes):  # the largest first, so that the others fit in its memory

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from llm_service.parallel.layout import ParallelLayout
 from protocol.errors import SetupError
 
 
 @dataclass(frozen=True)
-class EngineOptions:
-    tp: Annotated[int, "Tensor-parallel ranks."] = 1
+class EngineOptions(ParallelLayout):
     max_model_len: Annotated[int | None, "Prompt plus output tokens. Default: the model's limit, or what fits."] = None
     max_num_seqs: Annotated[int, "Requests that run at once."] = 256
     max_num_batched_tokens: Annotated[int | None, "Tokens a step. Default: 8192 on a GPU, 256 on a CPU."] = None
@@ -27,11 +27,21 @@ class EngineOptions:
     enable_prefix_caching: Annotated[bool, "Reuse the KV pages of prompts seen before."] = True
     overlap_prefill: Annotated[bool, "Start a prefill on the units that have arrived."] = True
     enforce_eager: Annotated[bool, "Do not replay decode steps as CUDA graphs."] = False
+    speculative: Annotated[
+        Literal["mtp", "eagle3"] | None, "Guess tokens ahead, with MiMo's MTP layers or a --draft-model. Lossless."
+    ] = None
+    num_speculative_tokens: Annotated[int, "Guesses a step: at most 3 for mtp, and 8 for eagle3."] = 1
+    draft_model: Annotated[str | None, "The EAGLE3 draft, as a hub name or a folder."] = None
+    mtp_state: Annotated[Literal["after_norm", "before_norm"], "Which last state MTP layers read."] = "after_norm"
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if type(value) in (int, float) and value <= 0:
-                raise SetupError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
+        super().__post_init__()
+        if (self.speculative == "eagle3") != bool(self.draft_model):
+            raise SetupError("--speculative eagle3 and --draft-model go together.")
+        if self.speculative and (self.pp > 1 or self.dp_attention):
+            raise SetupError("--speculative works with --tp and --ep, but not with --pp or --dp-attention.")
+        if self.num_speculative_tokens > 8:
+            raise SetupError("--num-speculative-tokens must be at most 8.")
         if self.block_size < 4 or self.block_size & (self.block_size - 1):
             raise SetupError(f"--block-size must be a power of two from 4, not {self.block_size}.")
         if self.gpu_memory_utilization > 1:

@@ -20,7 +20,7 @@ from llm_service.parallel.ranks import join
 from modeling.checkpoint import Checkpoint
 from protocol import pipe
 from protocol.errors import SetupError
-from protocol.generation import Failed, Report, ToEngine
+from protocol.generation import Failed, ToEngine
 
 _IDLE_SECONDS = 1.0  # between signs of life to the front and the other ranks
 
@@ -33,7 +33,7 @@ def main(connection: socket.socket) -> int:
     inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     try:
-        ranks = join(launch.model.device, launch.rendezvous)
+        ranks = join(launch.model.device, launch.rendezvous, launch.engine)
         built = build_engine(Checkpoint(launch.model), launch.engine, ranks)
     except SetupError as error:
         connection.sendall(pipe.frame(Failed(str(error))))
@@ -47,7 +47,7 @@ def main(connection: socket.socket) -> int:
         _lead(built.engine, inbox, connection)
     else:
         built.engine.executor.follow()
-    return 0
+    return 1
 
 
 def _listen(connection: socket.socket, inbox: queue.SimpleQueue[ToEngine]) -> None:
@@ -63,10 +63,10 @@ def _lead(engine: Engine, inbox: queue.SimpleQueue[ToEngine], connection: socket
         while not inbox.empty():
             engine.receive(inbox.get())
         if needs := engine.take_needs():
-            connection.sendall(pipe.frame(Report([], needs, engine.load())))
+            connection.sendall(pipe.frame(engine.report([], needs)))
         outputs = engine.step()
         needs = engine.take_needs() if outputs is None else []  # planning may have found a prefix gone
-        connection.sendall(pipe.frame(Report(outputs or [], needs, engine.load())))
+        connection.sendall(pipe.frame(engine.report(outputs or [], needs)))
         if outputs is None and not needs:
             try:
                 engine.receive(inbox.get(timeout=_IDLE_SECONDS))

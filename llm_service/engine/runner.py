@@ -1,75 +1,84 @@
 """Runs steps on one rank. Every tensor of the forward pass lives here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from llm_service.engine.batches import PageTables, Rows, runs_of
 from llm_service.engine.cache import CacheShape
 from llm_service.engine.graphs import DecodeGraphs
-from llm_service.engine.memory import allocate, zeros
-from llm_service.engine.step import LAST_SAMPLED, Chunk, StateCopy, Step
+from llm_service.engine.memory import allocate
+from llm_service.engine.pages import PageStore
+from llm_service.engine.speculation import Speculator
+from llm_service.engine.step import LAST_SAMPLED, Step
 from llm_service.engine.transfer import move, upload
 from llm_service.models.decoder import Decoder
-from llm_service.models.state import Batch, RecurrentState
+from llm_service.models.draft import Draft
+from llm_service.models.feed_forward import Experts
+from llm_service.parallel.lanes import Lanes
 from llm_service.parallel.ranks import Ranks
-from modeling.kernels.paged import Sequences
 
 _SCORED_AT_ONCE = 256  # positions; a whole chunk's logits would take gigabytes
 
 
+@dataclass(frozen=True)
+class Limits:
+    num_seats: int
+    max_len: int
+    max_step_tokens: int
+
+
 class Runner:
     def __init__(
-        self, model: Decoder, ranks: Ranks, shape: CacheShape, cache_dtype: torch.dtype, num_seats: int, max_len: int
+        self, model: Decoder, draft: Draft | None, ranks: Ranks, shape: CacheShape, dtype: torch.dtype, limits: Limits
     ) -> None:
-        self.model, self._ranks, self._shape, self._device = model, ranks, shape, ranks.device
-        allocate(model.states, shape, cache_dtype, self._device)
-        # One more seat than requests can have: its table stays 0, the page that padding writes to.
-        self._padding_seat = num_seats
-        table_shape = (len(shape.num_pages) + 1, num_seats + 1, -(-max_len // shape.page_size))
-        self._tables = zeros(table_shape, torch.int32, self._device)
-        self._last_sampled = torch.zeros(num_seats + 1, dtype=torch.int32, device=self._device)
+        """`dtype` is the cache's."""
+        self.model, self._ranks, self._device = model, ranks, ranks.device
+        states = [*model.states, *(draft.states if draft else ())]
+        allocate(states, shape, dtype, self._device)
+        self.pages = PageStore(states, shape, ranks)
+        self._tables = PageTables(shape, limits.num_seats, limits.max_len, self._device)
+        self.speculator = draft and Speculator(draft, self._tables, limits.max_step_tokens)
+        # By seat and position: what LAST_SAMPLED stands for.
+        self._tape = torch.zeros(limits.num_seats + 1, 1, dtype=torch.int32, device=self._device)
+        self._tape = self.speculator.tape if self.speculator else self._tape
+        self._max_singles = min(limits.num_seats * (1 + (draft.num_guesses if draft else 0)), limits.max_step_tokens)
         self._graphs: DecodeGraphs | None = None
+        self._experts = [block.feed_forward for block in model.blocks if isinstance(block.feed_forward, Experts)]
+        self._expert_tokens = torch.zeros(model.sizes.num_experts, dtype=torch.int64, device=self._device)
+        self._inflow = self._new_stream(limits.max_step_tokens if ranks.stage.rank else 0).zero_()
         self.embeddings: dict[bytes, memoryview] = {}  # on rank 0 alone
 
     def capture(self) -> None:
         self._graphs = DecodeGraphs(
-            self._padding_seat,
-            lambda size: upload(self._pack([], size), np.int32, self._device),
-            lambda packed, size: self._forward(packed, size, size, 1),
+            self._max_singles,
+            lambda size: upload(self._tables.pack([], size), np.int32, self._device),
+            lambda packed, size: self._forward(Rows(packed, size, size)),
         )
+        if self.speculator:
+            self.speculator.capture()
 
-    def run(self, step: Step) -> Tensor:
-        """The model's last hidden state for each of the step's tokens."""
-        self._write_pages(step)
-        self._copy_states(step.restores)
-        hidden = self._compute(step)
-        self._copy_states(step.snapshots)
+    def run(self, step: Step, imported: Sequence[memoryview] = ()) -> Tensor | None:
+        """What this stage makes of each of the step's tokens. A pipeline passes it on."""
+        self._tables.write(step.page_writes)
+        self.pages.write(step.imports, imported)
+        self.pages.copy_states(step.restores)
+        hidden = self._compute(step) if step.chunks else None
+        self.pages.copy_states(step.snapshots)
         return hidden
 
-    def _copy_states(self, copies: list[StateCopy]) -> None:
-        for copy in copies:
-            for state in self.model.states:
-                if isinstance(state, RecurrentState):
-                    state.tensors[0][copy.target] = state.tensors[0][copy.source]
-
-    def _compute(self, step: Step) -> Tensor:
-        chunks = step.chunks
-        counts = [len(chunk.token_ids) for chunk in chunks]
-        if self._graphs and sum(counts) == len(chunks) and not step.spans:
-            size = self._graphs.fit(len(chunks))
-            return self._graphs.replay(size, upload(self._pack(chunks, size - len(chunks)), np.int32, self._device))
-        packed = upload(self._pack(chunks), np.int32, self._device)
-        longest = max(chunk.start + count for chunk, count in zip(chunks, counts, strict=True))
-        return self._forward(packed, len(chunks), counts.count(1), max(counts), longest, step)
+    def collect(self, step: Step) -> Tensor:
+        """In the first stage of a pipeline: the last stage's output, of which only the rows that give logits count."""
+        hidden, rows = self._new_stream(sum(len(chunk.token_ids) for chunk in step.chunks)), self._wanted_rows(step)
+        return hidden.index_copy_(0, rows, self._receive(self._new_stream(len(rows))))
 
     def next_logits(self, step: Step, hidden: Tensor) -> Tensor | None:
-        """One row for each chunk that samples."""
-        ends = accumulate(len(chunk.token_ids) for chunk in step.chunks)
-        rows = [end - 1 for end, chunk in zip(ends, step.chunks, strict=True) if chunk.samples]
-        if not rows:
+        """One row for each chunk that samples, and one more for each of its guesses."""
+        if not (rows := _sampling_rows(step)):
             return None
         leading = rows[-1] == len(rows) - 1
         return self.model.head.logits(hidden[: len(rows)] if leading else hidden[upload(rows, np.int64, self._device)])
@@ -83,81 +92,70 @@ class Runner:
                 yield index, chunk.start + first, self.model.head.logits(rows)
             offset += len(chunk.token_ids)
 
-    def remember(self, step: Step, token_ids: Tensor | None) -> None:
-        """Keeps rank 0's sampled tokens on every rank's device, where the next step finds them as LAST_SAMPLED."""
-        seats = upload([chunk.seat for chunk in step.chunks if chunk.samples], np.int64, self._device)
-        tokens = torch.empty_like(seats) if token_ids is None else token_ids
-        self._last_sampled[seats] = self._ranks.tp.broadcast(tokens).int()
+    def remember(self, step: Step, token_ids: Tensor | None) -> Tensor | None:
+        """Keeps rank 0's sampled tokens on every rank's device. Returns how many guesses of each chunk were right."""
+        if self._ranks.stage.size > 1:
+            return None
+        if token_ids is None:
+            token_ids = torch.empty(len(_sampling_rows(step)), dtype=torch.int64, device=self._device)
+        tokens = self._ranks.tp.broadcast(token_ids).int()
+        if self.speculator:
+            return self.speculator.verify(step, tokens)
+        self._tape[upload([chunk.seat for chunk in step.chunks if chunk.samples], np.int64, self._device), 0] = tokens
+        return None
 
-    def _write_pages(self, step: Step) -> None:
-        _, num_seats, width = self._tables.shape
-        places: list[int] = []
-        pages: list[int] = []
-        for write in step.page_writes:
-            first = (write.pool * num_seats + write.seat) * width + write.first
-            places += range(first, first + len(write.pages))
-            pages += write.pages
-        if pages:
-            both = upload([places, pages], np.int64, self._device)
-            self._tables.view(-1)[both[0]] = both[1].int()
+    def count_expert_tokens(self) -> Tensor:
+        """This rank's term of the sum over all stages."""
+        return self._expert_tokens * (self._ranks.tp.rank == 0)
 
-    def _pack(self, chunks: list[Chunk], num_padding: int = 0) -> list[int]:
-        """Everything that `_forward` needs, as one upload."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        token_seats: list[int] = []
-        seats, lengths, starts = [], [], [0]
-        for chunk in chunks:
-            stop = chunk.start + len(chunk.token_ids)
-            tokens += chunk.token_ids
-            positions += range(chunk.start, stop)
-            token_seats += [chunk.seat] * len(chunk.token_ids)
-            seats.append(chunk.seat)
-            lengths.append(stop)
-            starts.append(len(tokens))
-        nothing, nowhere = [0] * num_padding, [self._padding_seat] * num_padding
-        starts += range(len(tokens) + 1, len(tokens) + 1 + num_padding)
-        return [
-            *tokens,
-            *nothing,
-            *positions,
-            *nothing,
-            *token_seats,
-            *nowhere,
-            *seats,
-            *nowhere,
-            *lengths,
-            *nothing,
-            *starts,
-        ]
+    def _compute(self, step: Step) -> Tensor:
+        runs = [run for chunk in step.chunks for run in runs_of(chunk, chunk.start, chunk.token_ids)]
+        num_tokens, ranks = sum(len(run.values) for run in runs), self._ranks
+        if ranks.stage.rank:
+            self._receive(self._inflow[:num_tokens])
+        if self._graphs and num_tokens == len(runs) and not step.spans:
+            size = self._graphs.fit(num_tokens)
+            packed = upload(self._tables.pack(runs, size - num_tokens), np.int32, self._device)
+            hidden = self._graphs.replay(size, packed)[:num_tokens]
+        else:
+            hidden = self._forward(self._tables.rows(runs), step)
+        if ranks.stage.size > 1:
+            ranks.outflow.post(hidden[self._wanted_rows(step)] if self.model.is_last else hidden.clone())
+        return hidden
 
-    def _forward(
-        self,
-        packed: Tensor,
-        num_chunks: int,
-        num_single: int,
-        max_new: int,
-        longest: int | None = None,
-        step: Step | None = None,
-    ) -> Tensor:
-        num_tokens, size = (len(packed) - 1) // 3 - num_chunks, self._shape.page_size
-        parts = packed.split([num_tokens] * 3 + [num_chunks] * 2 + [num_chunks + 1])
-        tokens, positions, token_seats, seats, lengths, starts = parts
-        tokens = torch.where(tokens == LAST_SAMPLED, self._last_sampled.index_select(0, token_seats), tokens)
-        slots = self._tables[:-1, token_seats, positions // size] * size + positions % size
-        tables = self._tables[:-1, :, : longest and -(-longest // size)].index_select(1, seats)
-        windows = self._shape.num_pages
-        batch = Batch(
-            positions,
-            Sequences(starts, lengths, num_single, max_new),
-            dict(zip(windows, tables, strict=True)),
-            dict(zip(windows, slots.contiguous(), strict=True)),
-            self._tables[-1, :, 0].index_select(0, seats),
-        )
-        x = self.model.embedding.embed(tokens)
-        if step and step.spans:
-            self._splice(x, step)
-        return self.model(x, batch)
+    def _forward(self, rows: Rows, step: Step | None = None) -> Tensor:
+        tokens, positions, seats = rows.split()[:3]
+        if self._ranks.stage.rank:
+            x = self._inflow[: len(tokens)]
+        else:
+            width = self._tape.shape[1]
+            kept = self._tape[seats, positions % width] if width > 1 else self._tape[:, 0].index_select(0, seats)
+            x = self.model.embedding.embed(torch.where(tokens == LAST_SAMPLED, kept, tokens))
+            if step and step.spans:
+                self._splice(x, step)
+        if step and self._ranks.dp_attention:
+            hidden = self._forward_lane(x, step)
+        else:
+            batch = self._tables.batch(rows)
+            hidden = self.model(x, batch)
+            if self.speculator:
+                self.speculator.observe(hidden, batch.captured)
+        if self._experts:
+            chosen = torch.cat([layer.chosen for layer in self._experts], 1).long()
+            is_live = (seats != self._tables.padding_seat).long()[:, None].expand_as(chosen)
+            self._expert_tokens.scatter_add_(
+                0, chosen.flatten().clamp_(0, len(self._expert_tokens) - 1), is_live.flatten()
+            )
+        return hidden
+
+    def _forward_lane(self, x: Tensor, step: Step) -> Tensor:
+        own = [chunk for chunk in step.chunks if chunk.lane == self._ranks.lane]
+        runs = [run for chunk in own for run in runs_of(chunk, chunk.start, chunk.token_ids)]
+        batch, counts = self._tables.batch(self._tables.rows(runs)), [0] * self._ranks.tp.size
+        for chunk in step.chunks:
+            counts[chunk.lane] += len(chunk.token_ids)
+        batch.lanes = lanes = Lanes(self._ranks.tp, counts)
+        return lanes.gather(self.model(lanes.select(x), batch))
 
     def _splice(self, x: Tensor, step: Step) -> None:
         """Overwrites the placeholders' embeddings with the units' rows. Only this step's rows leave rank 0."""
@@ -169,3 +167,26 @@ class Runner:
         else:
             rows = x.new_empty(len(places), x.shape[1])
         x[upload(places, np.int64, self._device)] = self._ranks.tp.broadcast(rows)
+        if self.speculator:
+            self.speculator.media = places, rows
+
+    def _wanted_rows(self, step: Step) -> Tensor:
+        """The scored rows and each chunk's last, so that even a step that samples nothing is seen to end."""
+        rows, offset = [], 0
+        for chunk in step.chunks:
+            count = len(chunk.token_ids)
+            rows += [*range(offset, offset + min(chunk.num_scored, count - 1)), offset + count - 1]
+            offset += count
+        return upload(rows, np.int64, self._device)
+
+    def _new_stream(self, num_rows: int) -> Tensor:
+        return self.model.blocks[0].first_norm.weight.new_empty(num_rows, self.model.sizes.hidden)
+
+    def _receive(self, x: Tensor) -> Tensor:
+        return self._ranks.inflow.broadcast(x, source=1 - self._ranks.inflow.rank)
+
+
+def _sampling_rows(step: Step) -> list[int]:
+    ends = accumulate(len(chunk.token_ids) for chunk in step.chunks)
+    sampling = ((end, chunk) for end, chunk in zip(ends, step.chunks, strict=True) if chunk.samples)
+    return [row for end, chunk in sampling for row in range(end - 1 - chunk.num_guesses, end)]

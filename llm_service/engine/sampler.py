@@ -8,15 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_service.engine.request import Request
+from llm_service.engine.request import Request, reads_history
 from llm_service.engine.transfer import upload
 from protocol.generation import Sampling
-
-
-def reads_history(sampling: Sampling) -> bool:
-    """Whether a token can only be chosen once the one before it is known on the host."""
-    penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    return bool(penalised or sampling.grammar)
 
 
 def sample(

@@ -4,7 +4,7 @@ import msgspec
 
 from protocol.generation import Span
 
-LAST_SAMPLED = -1  # stands for a token that the step before is still sampling
+LAST_SAMPLED = -1  # stands for a token that is only on the device: one being sampled, or a guess
 
 
 class Chunk(msgspec.Struct, array_like=True):
@@ -15,6 +15,15 @@ class Chunk(msgspec.Struct, array_like=True):
     token_ids: list[int]
     samples: bool  # whether a token follows from the last
     num_scored: int = 0  # how many, counted from the first, predict a prompt token whose logprob is wanted
+    lane: int = 0  # whose cache holds it, under data-parallel attention
+    num_guesses: int = 0  # the last tokens, which are checked against what is sampled before each
+    following: list[int] = []  # for a draft model: the known tokens just after these
+    num_redone: int = 0  # and how many of its rows just before these were computed from guesses
+
+    @property
+    def is_long(self) -> bool:
+        """Otherwise each token runs as a sequence of its own."""
+        return len(self.token_ids) - self.num_guesses > 1
 
 
 class PageWrite(msgspec.Struct, array_like=True):
@@ -31,11 +40,26 @@ class StateCopy(msgspec.Struct, array_like=True):
 
     source: int
     target: int
+    lane: int = 0
+
+
+class PageCopy(msgspec.Struct, array_like=True):
+    """Pages that come from another engine, or go to one."""
+
+    pool: int
+    pages: list[int]
+    lane: int
 
 
 class Step(msgspec.Struct, array_like=True):
-    chunks: list[Chunk] = []  # those of a single token first
+    chunks: list[Chunk] = []  # by lane, and there the long ones last
     page_writes: list[PageWrite] = []
     spans: list[Span] = []  # `start` counts the step's tokens
-    restores: list[StateCopy] = []  # before the step, in this order
-    snapshots: list[StateCopy] = []  # after it
+    imports: list[PageCopy] = []  # first of all
+    restores: list[StateCopy] = []  # then these, in this order
+    snapshots: list[StateCopy] = []  # after the forward pass
+    exports: list[PageCopy] = []  # last of all
+    census: bool = False  # whether to add up the experts' token counts
+
+    def __bool__(self) -> bool:
+        return any(msgspec.structs.astuple(self))

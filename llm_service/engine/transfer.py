@@ -21,7 +21,10 @@ class Download:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         self._done = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
 
-    def wait(self) -> list[list]:
+    def arrays(self) -> list[np.ndarray]:
         if self._done is not None:
             self._done.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+        return [tensor.numpy() for tensor in self._tensors]
+
+    def wait(self) -> list[list]:
+        return [array.tolist() for array in self.arrays()]

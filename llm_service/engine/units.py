@@ -31,10 +31,10 @@ class UnitLedger:
         self.needs: list[Need] = []  # for the front to fetch
         self.dropped: list[bytes] = []  # for the runner to free
 
-    def start(self, request: Request) -> None:
-        """Lists the units beyond `num_computed`. Those before it lie under a prefix hit, and are not asked for."""
+    def start(self, request: Request, position: int | None = None) -> None:
+        """Lists the units beyond `position` or `num_computed`. A prefix hit or a hand-over covers those before."""
         wanted: dict[bytes, tuple[int, int]] = {}
-        for span in request.spans_in(request.num_computed, request.num_prompt_tokens):
+        for span in request.spans_in(position or request.num_computed, request.num_prompt_tokens):
             wanted[span.key] = span.num_rows, span.start + span.count
         claim = self._claims.setdefault(request.id, _Claim({}, []))
         self._let_go(request, [key for key in claim.held if key not in wanted])

@@ -30,18 +30,29 @@ class Block:
     """Pre-norm. The residual stream is `residual + x`: each sum is fused into the norm that follows it."""
 
     def __init__(
-        self, weights: Weights, decoder: "Decoder", attention: Mixer, feed_forward: Callable[[Tensor], Tensor]
+        self,
+        weights: Weights,
+        decoder: "Decoder",
+        attention: Mixer,
+        feed_forward: Callable[[Tensor], Tensor],
+        second_norm: str = "post_attention_layernorm",
     ) -> None:
         self.tp, self.attention, self.feed_forward = decoder.shard.tp, attention, feed_forward
         self.first_norm = decoder.norm_at(weights / "input_layernorm")
-        self.second_norm = decoder.norm_at(weights / "post_attention_layernorm")
+        self.second_norm = decoder.norm_at(weights / second_norm)
         if isinstance(attention.state, PagedState):
             attention.state.calibrated = read_kv_scales(weights / "self_attn")
 
     def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
         x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
         x = self.tp.sum(self.attention(x, batch))
-        return self.tp.sum(self.feed_forward(self.second_norm.add(x, residual)))
+        return self.feed(self.second_norm.add(x, residual), batch)
+
+    def feed(self, x: Tensor, batch: Batch) -> Tensor:
+        """The whole feed-forward layer, from every rank's term."""
+        if batch.lanes:
+            return batch.lanes.sum(self.feed_forward(batch.lanes.gather(x)))
+        return self.tp.sum(self.feed_forward(x))
 
 
 class Vocabulary:
@@ -75,11 +86,22 @@ class Decoder(ABC):
         self.config: Config = config.get("text_config", config)
         require(self.config, hidden_act="silu", attention_bias=False, mlp_bias=False)
         body, layers, head = self.locate(weights)
-        self.embedding = self.head = Vocabulary(body / "embed_tokens", shard.tp, self.sizes)
-        self.blocks = [self.read_block(layers / index, index) for index in range(self.sizes.num_layers)]
-        self.norm = self.norm_at(body / "norm")
-        if head.has("weight", published=False) or not config.get("tie_word_embeddings"):
-            self.head = Vocabulary(head, shard.tp, self.sizes)
+        self.layers, self.is_last = shard.layers(self.sizes.num_layers), shard.stage.rank == shard.stage.size - 1
+        self.boundaries: tuple[int, ...] = ()  # the layers whose input a draft model reads
+        if shard.stage.rank == 0:
+            self.embedding = self.head = Vocabulary(body / "embed_tokens", shard.wide.tp, self.sizes)
+            if head.has("weight", published=False) or not config.get("tie_word_embeddings"):
+                self.head = Vocabulary(head, shard.wide.tp, self.sizes)
+        else:
+            body.discard("embed_tokens.weight")
+            head.discard("weight")
+        if others := [str(index) for index in range(self.sizes.num_layers) if index not in self.layers]:
+            layers.skip(rf"({'|'.join(others)})\.")
+        self.blocks = [self.read_block(layers / index, index) for index in self.layers]
+        if self.is_last:
+            self.norm = self.norm_at(body / "norm")
+        else:
+            body.discard("norm.weight")
 
     @staticmethod
     @abstractmethod
@@ -100,12 +122,16 @@ class Decoder(ABC):
         return [block.attention.state for block in self.blocks]
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
-        """The normalised output of the last block. `embeddings` becomes the residual stream."""
+        """The stream that leaves this stage, normalised if it is the last. `embeddings` becomes that stream."""
         x = None
-        for block in self.blocks:
+        for index, block in zip(self.layers, self.blocks, strict=True):
+            if index in self.boundaries:
+                batch.captured.append(embeddings.clone() if x is None else embeddings + x)
             x = block(x, embeddings, batch)
         assert x is not None
-        return self.norm.add(x, embeddings)
+        if self.layers.stop in self.boundaries:
+            batch.captured.append(embeddings + x)
+        return self.norm.add(x, embeddings) if self.is_last else embeddings + x
 
 
 def require(config: Config, **supported: object) -> None:

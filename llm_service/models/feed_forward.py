@@ -22,6 +22,7 @@ def _gate_up(weights: Weights, shard: Shard, hidden: int, width: int, names: Nam
 
 class Mlp:
     def __init__(self, weights: Weights, shard: Shard, hidden: int, width: int, *, packed: bool = True) -> None:
+        shard = shard.wide
         self.gate_up = Linear(_gate_up(weights, shard, hidden, width, NAMES, packed))
         self.down = Linear(shard.inputs(weights / "down_proj", hidden, width, packed=packed))
 
@@ -53,13 +54,19 @@ class Experts:
         count, hidden, width, experts = sizes.num_experts, sizes.hidden, sizes.expert_width, weights / "experts"
         self.gate = weights.read("gate.weight", [count, hidden], dtype=torch.float32)
         self.bias = weights.read(routing.bias, [count], dtype=torch.float32) if routing.bias else None
-        self.gate_up = stack_made(count, lambda e: _gate_up(experts / e, shard, hidden, width, names, packed=True))
-        self.down = stack_made(count, lambda e: shard.inputs(experts / e / names[2], hidden, width, packed=True))
+        own, part = shard.experts(count)
+        if len(own) < count:
+            experts.skip(rf"(?!({'|'.join(map(str, own))})\.)")
+        self.first, held = own.start, [experts / index for index in own]
+        self.gate_up = stack_made(len(own), lambda e: _gate_up(held[e], part, hidden, width, names, packed=True))
+        self.down = stack_made(len(own), lambda e: part.inputs(held[e] / names[2], hidden, width, packed=True))
+        self.chosen: Tensor  # [tokens, top_k] of the latest call
 
     def __call__(self, x: Tensor) -> Tensor:
         how = self.routing
         chosen, shares = route(
             x, self.gate, self.bias, how.top_k, softmax=how.softmax, normalise=how.normalise, factor=how.factor
         )
-        out = run_experts(x, self.gate_up, self.down, chosen, shares)
+        self.chosen = chosen
+        out = run_experts(x, self.gate_up, self.down, chosen, shares, self.first)
         return out if self.shared is None else out.add_(self.shared(x))

@@ -3,6 +3,8 @@
 import torch
 
 from llm_service.models.decoder import Decoder
+from llm_service.parallel.group import Group
+from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.checkpoint import Checkpoint
@@ -11,22 +13,24 @@ from modeling.weights import open_weights
 from protocol.errors import SetupError
 
 
-def check_layout(checkpoint: Checkpoint, tp: int) -> Sizes:
+def check_layout(checkpoint: Checkpoint, layout: ParallelLayout) -> Sizes:
     """Refuses, from the config alone, a layout that cannot work."""
     try:
         sizes: Sizes = checkpoint.family.decoder_class().read_sizes(checkpoint.config)
     except KeyError as error:
         raise _lacks(checkpoint, error) from None
-    sizes.check_tp(tp, Scheme.of(checkpoint.config))
+    sizes.check(layout, Scheme.of(checkpoint.config))
     return sizes
 
 
 def load_decoder(checkpoint: Checkpoint, ranks: Ranks, dtype: torch.dtype) -> Decoder:
-    check_layout(checkpoint, ranks.tp.size)
+    check_layout(checkpoint, ParallelLayout(ranks.tp.size, ranks.stage.size, ranks.ep, ranks.dp_attention))
+    attention, lanes = (Group(), ranks.tp) if ranks.dp_attention else (ranks.tp, None)
+    shard = Shard(attention, Scheme.of(checkpoint.config), lanes, ranks.ep, ranks.stage)
     decoder: type[Decoder] = checkpoint.family.decoder_class()
     with open_weights(checkpoint, ranks.device, dtype, owns=decoder.owns) as weights:
         try:
-            return decoder(weights, checkpoint.config, Shard(ranks.tp, Scheme.of(checkpoint.config)))
+            return decoder(weights, checkpoint.config, shard)
         except KeyError as error:
             raise _lacks(checkpoint, error) from None
 

@@ -57,13 +57,13 @@ class ScaledBlock(Block):
 
     def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
         x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
-        x = self._scale(self.attention(x, batch), x, residual, *self.first_factors)
+        x = self._scale(self.tp.sum(self.attention(x, batch)), x, residual, *self.first_factors)
         x = self.second_norm.add(x, residual)
-        return self._scale(self.feed_forward(x), x, residual, *self.second_factors)
+        return self._scale(self.feed(x, batch), x, residual, *self.second_factors)
 
-    def _scale(self, term: Tensor, normed: Tensor, residual: Tensor, alpha: float, beta: float) -> Tensor:
+    def _scale(self, output: Tensor, normed: Tensor, residual: Tensor, alpha: float, beta: float) -> Tensor:
         torch.mul(normed if self.post_norm else residual, alpha, out=residual)
-        return self.tp.sum(term if beta == 1 else term.mul_(beta))
+        return output if beta == 1 else output.mul_(beta)
 
 
 def _factors(config: Config, original: str, hf: str) -> list[float]:

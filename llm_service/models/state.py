@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from llm_service.parallel.lanes import Lanes
 from modeling.kernels.paged import Sequences
 from modeling.rotary import turns
 
@@ -57,6 +58,8 @@ class Batch:
     tables: dict[Window, Tensor]  # [sequences, pages]
     slots: dict[Window, Tensor]  # [tokens]: where each new token is cached
     state_slots: Tensor  # [sequences]
+    lanes: Lanes | None = None
+    captured: list[Tensor] = field(default_factory=list)  # the residual stream at `Decoder.boundaries`
     _turns: dict[int, Tensor] = field(default_factory=dict)
 
     def turns(self, frequencies: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """A set of ranks that compute one thing together."""
 
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: dist.ProcessGroup | None = None
+    _posted: deque[tuple[dist.Work, Tensor]] = field(default_factory=deque, compare=False)
 
     def part(self, count: int, width: int = 1) -> slice:
         """This rank's share of `count` things, each `width` wide. With fewer things than ranks, ranks hold copies."""
@@ -20,6 +23,10 @@ class Group:
 
     def share(self, count: int) -> int:
         return max(1, count // self.size)
+
+    def is_first_holder(self, count: int) -> bool:
+        """False on the ranks whose `part` of `count` things is a copy of an earlier rank's."""
+        return self.rank * count % self.size == 0
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
@@ -39,3 +46,20 @@ class Group:
         if self.size > 1:
             dist.broadcast(x, group=self.handle, group_src=source)
         return x
+
+    def post(self, x: Tensor) -> None:
+        """The source's side of `broadcast`, without waiting for the others."""
+        if self.size > 1:
+            self._keep(dist.broadcast(x, group=self.handle, group_src=self.rank, async_op=True), x)
+
+    def sum_later(self, x: Tensor) -> Callable[[], object]:
+        """`sum`, without waiting for the others. Call the result before reading `x`."""
+        if self.size == 1:
+            return lambda: None
+        return self._keep(dist.all_reduce(x, group=self.handle, async_op=True), x).wait
+
+    def _keep(self, work: dist.Work, x: Tensor) -> dist.Work:
+        while self._posted and self._posted[0][0].is_completed():
+            self._posted.popleft()
+        self._posted.append((work, x))
+        return work

@@ -1,57 +1,128 @@
 """Joins the engine's processes into groups, and carries rank 0's decisions to the others."""
 
+import logging
 import os
+import threading
+import time
 from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 
 from llm_service.parallel.group import Group
+from llm_service.parallel.layout import ParallelLayout
 from modeling.device import choose_device
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 _FIRST_FRAME_BYTES = 8192  # holds a decode step, so that most steps cost one broadcast
+_LOST_AFTER = timedelta(seconds=15)
+_LOADED_WITHIN = timedelta(hours=12)  # hosts download their shards at different speeds
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """Rank r is in stage r // tp. The stages form a ring, since the first holds the head and samples."""
+
     device: torch.device
-    tp: Group = field(default_factory=Group)
+    tp: Group = field(default_factory=Group)  # this stage
     control: Group = field(default_factory=Group)  # every rank, over gloo, for tensors on the CPU
     num_sharing_device: int = 1
+    stage: Group = field(default_factory=Group)  # only a place: it has no collectives
+    inflow: Group = field(default_factory=Group)  # with our peer in the stage before
+    outflow: Group = field(default_factory=Group)  # with our peer in the stage after
+    world: Group = field(default_factory=Group)  # every rank, for tensors on the device
+    ep: int = 1
+    dp_attention: bool = False
+
+    @property
+    def lane(self) -> int:
+        return self.tp.rank if self.dp_attention else 0
 
     @property
     def can_capture(self) -> bool:
-        """Whether a CUDA graph can hold the collectives. Gloo's run on the host."""
-        return self.device.type == "cuda" and self.num_sharing_device == 1
+        """Whether a CUDA graph can hold a step. Gloo's collectives run on the host, and lanes differ in length."""
+        return self.device.type == "cuda" and self.num_sharing_device == 1 and not self.dp_attention
 
-    def share_bytes(self, data: bytes = b"") -> bytes:
-        """Rank 0's `data`, on every rank."""
+    def share_bytes(self, data: bytes = b"", source: int = 0) -> bytes:
+        """That rank's `data`, on every rank."""
         room = _FIRST_FRAME_BYTES - 8
-        head = self._share(len(data).to_bytes(8, "little") + data[:room], _FIRST_FRAME_BYTES)
+        head = self._share(len(data).to_bytes(8, "little") + data[:room], _FIRST_FRAME_BYTES, source)
         size = int.from_bytes(head[:8], "little")
-        return head[8 : 8 + size] + (self._share(data[room:], size - room) if size > room else b"")
+        return head[8 : 8 + size] + (self._share(data[room:], size - room, source) if size > room else b"")
 
-    def least(self, value: int) -> int:
-        return int(self.control.gather(torch.tensor([value]), 0).min())
+    def collect(self, value: T, kind: Any) -> list[T]:
+        """Every rank's `value`, whose type is `kind`."""
+        if self.control.size == 1:
+            return [value]
+        shared = (
+            self.share_bytes(msgspec.msgpack.encode(value) if source == self.control.rank else b"", source)
+            for source in range(self.control.size)
+        )
+        return [msgspec.msgpack.decode(data, type=kind) for data in shared]
 
-    def _share(self, data: bytes, size: int) -> bytes:
+    def _share(self, data: bytes, size: int, source: int) -> bytes:
         buffer = bytearray(data.ljust(size, b"\0"))
-        self.control.broadcast(torch.frombuffer(buffer, dtype=torch.uint8))
+        self.control.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
         return bytes(buffer)
 
 
-def join(device_name: str, rendezvous: str) -> Ranks:
+def rank_devices(device_name: str, count: int) -> list[torch.device]:
+    """Of one host's ranks. They share GPUs if there are too few."""
+    first = choose_device(device_name)
+    if first.type == "cpu":
+        return [first] * count
+    num_gpus = torch.cuda.device_count() - first.index
+    return [torch.device("cuda", first.index + rank % num_gpus) for rank in range(count)]
+
+
+def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
     """Joins as the rank that the environment names, in torchrun's variables."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device, num_sharing = choose_device(device_name), int(os.environ["LOCAL_WORLD_SIZE"])
+    rank, size, num_local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    devices = rank_devices(device_name, num_local)
+    device, num_sharing = devices[int(os.environ["LOCAL_RANK"])], -(-num_local // len(set(devices)))
     if device.type == "cuda":
-        num_gpus = torch.cuda.device_count() - device.index
-        device = torch.device("cuda", device.index + int(os.environ["LOCAL_RANK"]) % num_gpus)
-        num_sharing = -(-num_sharing // num_gpus)
         torch.cuda.set_device(device)
     if size == 1:
         return Ranks(device)
-    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=size)
-    # NCCL refuses two ranks on one GPU.
-    handle = dist.new_group(backend="nccl") if device.type == "cuda" and num_sharing == 1 else None
-    return Ranks(device, Group(rank, size, handle), Group(rank, size), num_sharing)
+    dist.init_process_group("gloo", rendezvous, _LOADED_WITHIN, rank=rank, world_size=size)
+    if num_local < size:
+        threading.Thread(target=_watch_hosts, args=(dist.new_group(timeout=_LOST_AFTER),), daemon=True).start()
+    backend = "nccl" if device.type == "cuda" and num_sharing == 1 else "gloo"  # NCCL refuses two ranks on one GPU
+
+    def form(members: list[int]) -> Group | None:
+        """Every rank must take part in forming every group."""
+        handle = dist.new_group(members, backend=backend) if len(members) > 1 else None
+        return Group(sorted(members).index(rank), len(members), handle) if rank in members else None
+
+    tp, everyone = layout.tp, list(range(size))
+    stages = [form(everyone[first : first + tp]) for first in range(0, size, tp)]
+    edges = [form([source, (source + tp) % size]) if layout.pp > 1 else None for source in everyone]
+    own = stages[rank // tp] or Group()
+    return Ranks(
+        device,
+        own,
+        Group(rank, size),
+        num_sharing,
+        Group(rank // tp, layout.pp),
+        edges[rank - tp] or Group(),
+        edges[rank] or Group(),
+        (form(everyone) if layout.pp > 1 else own) or Group(),
+        layout.ep,
+        layout.dp_attention and tp > 1,
+    )
+
+
+def _watch_hosts(group: dist.ProcessGroup) -> None:
+    """A lost host closes no connection, so without this the others would wait for it inside a collective."""
+    try:
+        while True:
+            dist.all_reduce(torch.zeros(1), group=group)
+            time.sleep(1)
+    except RuntimeError:
+        log.error("A rank has stopped, or its host has been silent for %d s. Exiting.", _LOST_AFTER.seconds)
+        os._exit(1)

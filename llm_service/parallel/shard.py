@@ -1,8 +1,9 @@
 """One rank's share of a model: which slice of each matrix it reads, and which sizes of group can work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from llm_service.parallel.group import Group
+from llm_service.parallel.layout import ParallelLayout
 from modeling.matrix import Matrix
 from modeling.quantised import Scheme
 from modeling.weights import Weights
@@ -23,19 +24,26 @@ class Sizes:
     num_experts: int = 0
     expert_width: int = 0
 
-    def valid_tp(self, scheme: Scheme) -> list[int]:
+    def valid_tp(self, scheme: Scheme, ep: int = 1, dp_attention: bool = False) -> list[int]:
+        heads, kv_heads = ((), ()) if dp_attention else (self.heads, self.kv_heads)
         return [
             size
-            for size in range(1, min(self.heads) + 1)
-            if all(count % size == 0 for count in self.heads)
-            and all(count % size == 0 or size % count == 0 for count in self.kv_heads)
-            and all(width % (size * scheme.column_step) == 0 for width in (*self.widths, self.expert_width))
+            for size in range(ep, max(ep, min(self.heads)) + 1, ep)
+            if all(count % size == 0 for count in heads)
+            and all(count % size == 0 or size % count == 0 for count in kv_heads)
+            and all(width % (size * scheme.column_step) == 0 for width in self.widths)
+            and self.expert_width % (size // ep * scheme.column_step) == 0
         ]
 
-    def check_tp(self, size: int, scheme: Scheme) -> None:
-        if size not in (valid := self.valid_tp(scheme)):
+    def check(self, layout: ParallelLayout, scheme: Scheme) -> None:
+        if layout.pp > self.num_layers:
+            raise SetupError(f"--pp {layout.pp} is more than this model's {self.num_layers} layers.")
+        if layout.ep > 1 and (not self.num_experts or self.num_experts % layout.ep):
+            raise SetupError(f"--ep {layout.ep} does not divide this model's {self.num_experts} experts.")
+        if layout.tp not in (valid := self.valid_tp(scheme, layout.ep, layout.dp_attention)):
             raise SetupError(
-                f"--tp {size} does not divide this model's heads and widths. These work: {', '.join(map(str, valid))}."
+                f"--tp {layout.tp} does not divide this model's heads and widths. "
+                f"These work: {', '.join(map(str, valid)) or f'none with --ep {layout.ep}'}."
             )
 
 
@@ -43,8 +51,27 @@ class Sizes:
 class Shard:
     """`packed` says whether the publisher quantises a matrix; real files are judged by their tensors instead."""
 
-    tp: Group
+    tp: Group  # what attention is cut between
     scheme: Scheme
+    lanes: Group | None = None  # with data-parallel attention, what everything else is cut between
+    ep: int = 1
+    stage: Group = field(default_factory=Group)
+
+    @property
+    def wide(self) -> "Shard":
+        """For the feed-forward layers and the vocabulary."""
+        return replace(self, tp=self.lanes or self.tp)
+
+    def experts(self, count: int) -> tuple[range, "Shard"]:
+        """The experts that this rank has a part of, and how each of those is cut."""
+        group = self.wide.tp
+        size = group.size // self.ep
+        own = Group(group.rank // size, self.ep).part(count)
+        return range(count)[own], replace(self, tp=Group(group.rank % size, size))
+
+    def layers(self, count: int) -> range:
+        """The first stage also holds the vocabulary, so it gets no more than any other."""
+        return range(self.stage.rank * count // self.stage.size, (self.stage.rank + 1) * count // self.stage.size)
 
     def whole(self, weights: Weights, num_outputs: int, num_inputs: int, *, packed: bool) -> Matrix:
         return self.scheme.read(weights, (num_outputs, num_inputs), published=packed)

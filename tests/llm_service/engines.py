@@ -11,7 +11,7 @@ from llm_service.engine.options import EngineOptions
 from llm_service.parallel.ranks import Ranks
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
-from protocol.generation import Provide, Span, Submit
+from protocol.generation import Delivered, Provide, Span, Submit
 from tests import goldens
 from tests.paths import MIMO
 
@@ -23,15 +23,19 @@ class Answer:
     progress: object = None
     finish_reason: str = None
     error: str = None
+    pages: list = field(default_factory=list)
 
 
 def start(model, device, dtype="float32", overrides=None, **options):
+    """`device` may be the `Ranks` of a group."""
     checkpoint = Checkpoint(ModelOptions(str(model), dtype=dtype, hf_overrides=json.dumps(overrides or {})))
     defaults = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 64 << 20}
-    return build_engine(checkpoint, EngineOptions(**defaults | options), Ranks(device)).engine
+    ranks = device if isinstance(device, Ranks) else Ranks(device)
+    return build_engine(checkpoint, EngineOptions(**defaults | options), ranks).engine
 
 
-def run(engine, submits, embeddings=None):
+def run(engine, submits, embeddings=None, fill=None):
+    """`fill` answers a `Reserved` with the messages that a prefill worker would cause."""
     answers = {submit.request_id: Answer() for submit in submits}
     for submit in submits:
         engine.receive(submit)
@@ -40,10 +44,16 @@ def run(engine, submits, embeddings=None):
         for need in needs:
             engine.receive(Provide(need.key, embeddings[need.key]))
         outputs = engine.step()
+        for reserved in engine.report([], []).reservations if fill else ():
+            for message in fill(reserved):
+                engine.receive(message)
         if outputs is None and not engine.scheduler.requests:
             return list(answers.values())
         for output in outputs or []:
             answer = answers[output.request_id]
+            if output.pages:
+                answer.pages.append((output.pages.run, bytes(output.pages.data)))
+                engine.receive(Delivered(output.request_id, output.pages.run.count))
             answer.token_ids += output.token_ids
             answer.logprobs += output.logprobs or []
             answer.progress = answer.progress or output.progress

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from llm_service.engine.cache import CacheManager, CacheShape
-from llm_service.engine.scheduler import Sampled, Scheduler
+from llm_service.engine.plan import Sampled
+from llm_service.engine.scheduler import Scheduler
 from llm_service.engine.step import LAST_SAMPLED
 from llm_service.engine.units import UnitLedger
 from protocol.generation import Sampling, Span, Submit
@@ -35,7 +36,7 @@ class World:
     def __init__(self, pages=64, window_pages=64, seats=8, step_tokens=16, rows=1000, overlap=True):
         cache = CacheManager(CacheShape(PAGE, {None: pages, WINDOW: window_pages}))
         self.scheduler = Scheduler(
-            cache, UnitLedger(rows), num_seats=seats, max_step_tokens=step_tokens, overlap=overlap
+            [cache], UnitLedger(rows), num_seats=seats, max_step_tokens=step_tokens, overlap=overlap
         )
         self.step_tokens = step_tokens
         self.tables, self.memory, self.last_sampled, self.units = {}, {}, {}, set()
@@ -137,7 +138,7 @@ def test_random_workload_gives_each_request_its_own_answer(seed):
     for submit in submits:
         got, want = world.outputs.get(submit.request_id, []), expected(submit)
         assert got == (want[: len(got)] if submit.request_id in aborted else want)
-    assert [pool.num_held for pool in world.scheduler.cache.pools] == [0, 0]
+    assert [pool.num_held for pool in world.scheduler.caches[0].pools] == [0, 0]
     assert world.scheduler.units.num_rows == 0 and not world.units
 
 
@@ -182,8 +183,8 @@ def test_pages_behind_a_window_are_freed():
     world.scheduler.add(request("long", [1] * 300))
     for _ in range(15):
         world.turn()
-        assert world.scheduler.cache.pools[1].num_held <= 3
-    assert world.scheduler.cache.pools[0].num_held == 75
+        assert world.scheduler.caches[0].pools[1].num_held <= 3
+    assert world.scheduler.caches[0].pools[0].num_held == 75
 
 
 def test_the_scheduler_needs_no_torch():

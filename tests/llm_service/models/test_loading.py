@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from llm_service.models.load import check_layout, load_decoder
 from llm_service.parallel.group import Group
+from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
 from modeling import weights
 from modeling.checkpoint import Checkpoint
@@ -70,7 +71,7 @@ def test_a_rank_holds_its_slice_and_copies_of_scarce_kv_heads():
 @pytest.mark.parametrize(("model", "tp", "valid"), [(MIMO_CHECKPOINT, 3, "1, 2, 4, 8"), (KIMI, 8, "1, 2, 4")])
 def test_a_size_that_cannot_work_lists_those_that_can(model, tp, valid):
     with pytest.raises(SetupError, match=f"These work: {valid}.$"):
-        check_layout(Checkpoint(ModelOptions(str(model))), tp)
+        check_layout(Checkpoint(ModelOptions(str(model))), ParallelLayout(tp))
 
 
 @pytest.mark.parametrize("change", [{"n_group": 2}, {"hidden_act": "gelu"}, {"rope_scaling": {"rope_type": "llama3"}}])
