@@ -16,6 +16,7 @@ class Metrics(Collector):
     def __init__(self, registry: CollectorRegistry, in_progress: Callable[[], tuple[int, int]]) -> None:
         """`in_progress` gives the number of requests that the front holds, and the bytes of their media."""
         self.load, self._in_progress = Load(), in_progress
+        self.expert_tokens: list[int] = []
         self.requests = Counter("epd_requests", "Generations, by how they ended.", ["outcome"], registry=registry)
         self.tokens = Counter("epd_tokens", "Prompt, cached and generated tokens.", ["kind"], registry=registry)
         self._units = Counter("epd_request_units", "Requests' units, by origin.", ["origin"], registry=registry)
@@ -41,3 +42,9 @@ class Metrics(Collector):
         yield GaugeMetricFamily("epd_kv_pages_in_use", "Pages that requests hold.", load.num_pages_in_use)
         yield CounterMetricFamily("epd_preemptions", "Requests that gave their pages back.", load.num_preemptions)
         yield CounterMetricFamily("epd_steps", "Forward passes.", load.num_steps)
+        yield CounterMetricFamily("epd_speculative_tokens", "Guesses that were checked.", load.num_guessed)
+        yield CounterMetricFamily("epd_speculative_accepted_tokens", "Those that were right.", load.num_accepted)
+        experts = CounterMetricFamily("epd_expert_tokens", "Routed tokens, over all layers.", labels=["expert"])
+        for index, count in enumerate(self.expert_tokens):
+            experts.add_metric([str(index)], count)
+        yield experts

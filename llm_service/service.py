@@ -117,6 +117,7 @@ class LanguageService:
 
     def on_report(self, report: Report) -> None:
         self.heard_at, self._metrics.load = time.monotonic(), report.load
+        self._metrics.expert_tokens = report.expert_tokens or self._metrics.expert_tokens
         self._pool.num_running = report.load.num_running
         for need in report.needs:
             if generation := self._generations.get(need.request_id):

@@ -110,13 +110,17 @@ class Executor:
             targets = upload(request.token_ids[first + 1 : first + 1 + len(part)], np.int64, device)
             scored.append((index, Download(score(part, targets, request.sampling.prompt_logprobs or 0))))
 
-        indices, positions, first_rows = [], list[int](), {}  # the first two have an entry for each row of logits
+        indices, positions, first_rows = (
+            list[int](),
+            list[int](),
+            {},
+        )  # the first two have an entry for each row of logits
         for index, chunk in enumerate(step.chunks):
             if chunk.samples:
                 first_rows[index], stop = len(indices), chunk.start + len(chunk.token_ids)
                 indices += [index] * (1 + chunk.num_guesses)
                 positions += range(stop - chunk.num_guesses, stop + 1)
-        requests, chosen, accepted, errors = [plan.requests[index] for index in indices], None, None, {}
+        requests, chosen, accepted, errors = [plan.requests[index] for index in indices], None, None, dict[int, str]()
         if (logits := runner.next_logits(step, hidden)) is not None:
             allowed, errors = self._grammars.allowed(requests, device)
             tokens = sample(logits, requests, positions, allowed)

@@ -98,8 +98,8 @@ class Exports:
             cache = self._caches[request.lane]
             stop = max(export.next, min(request.num_computed // cache.page_size, export.next + self._step_pages))
             runs = [PageRun(0, export.next, stop - export.next)]
-            if request.num_computed == request.goal <= stop * cache.page_size:
-                runs += cache.runs(export.first, request.goal)[1:]
+            if request.num_computed == request.goal and request.num_computed <= stop * cache.page_size:
+                runs += cache.runs(export.first, request.num_computed)[1:]
                 plan.handed_over.append(request)
             for run in runs:
                 if run.count > 0:

@@ -42,8 +42,8 @@ class Speculator:
     def capture(self) -> None:
         def forward(packed: Tensor, size: int) -> Tensor:
             num_rows = size * self._width
-            rows, *others = packed.split([6 * num_rows + 1, num_rows, size])
-            self._guess(Rows(rows, num_rows, num_rows), *others, {})
+            rows, keep_at, bases = packed.split([6 * num_rows + 1, num_rows, size])
+            self._guess(Rows(rows, num_rows, num_rows), keep_at, bases, {})
             return packed
 
         self._graphs = DecodeGraphs(self._tables.padding_seat, lambda size: self._pack([], [], [], size), forward)

@@ -149,7 +149,7 @@ def per_layer(config: Config, key: str, index: int) -> Any:
 
 def rope_settings(config: Config, *supported: str) -> Config:
     """The rotary keys, from either the older or the newer place in a config."""
-    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    rope: Config = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope["type"] = rope.get("rope_type") or rope.get("type") or "default"
     if rope["type"] not in ("default", *supported):
