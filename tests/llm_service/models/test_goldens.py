@@ -46,6 +46,17 @@ def test_kimi_in_bfloat16(device):
     assert statistics.median(errors) < 0.25
 
 
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_mimo_in_bfloat16(device, cache):
+    """This golden states no bound for its language model, so it gets that of the Flash golden of the same width."""
+    engine, embeddings, errors = engines.start(MIMO_CHECKPOINT, device, "bfloat16", kv_cache_dtype=cache), {}, []
+    for case in goldens.cases("mimo"):
+        submit = engines.golden_submit("mimo", case, Sampling(1), embeddings, torch.bfloat16)
+        errors.append(float((engines.last_logits(engine, submit, embeddings)[1][0] - case.logits).abs().max()))
+    print(f"median {statistics.median(errors):.3f}")
+    assert statistics.median(errors) < 2 * goldens.TEXT_GOLDENS["mimo-v2-flash-tiny"][cache]
+
+
 def test_mimo_with_the_other_window(device):
     golden = json.loads((MIMO / "cases.json").read_text())
     engine = engines.start(MIMO_CHECKPOINT, device, overrides={"sliding_window_size": golden["other_window_keys"]})

@@ -97,6 +97,19 @@ def test_the_fingerprint_sees_the_saved_tower(saved, tmp_path):
     assert make_processor(write(tmp_path, config, tensors)).fingerprint != make_processor(saved).fingerprint
 
 
+def test_int4_with_an_fp8_cache(tmp_path, device):
+    """The golden states no bound for this. As in the others, it is twice the error of the oracle rounded alike."""
+    model, prompt, answer = Made(KIMI, in_transformers(tmp_path, unpacked())), prompt_of(40), prompt_of(32, seed=1)
+    exact = model.logits(prompt, answer)
+    for layer in model.oracle.model.language_model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, x: x.to(torch.float8_e4m3fn).float())
+    engine = engines.start(KIMI, device, "bfloat16", kv_cache_dtype="fp8")
+    ours = engines.forced_logits(engine, Submit("a", prompt, [], Sampling(len(answer))), answer)
+    error, noise = (float((x - exact).abs().amax(1).median()) for x in (ours, model.logits(prompt, answer)))
+    print(f"median {error:.3f}, bound {2 * noise:.3f}")
+    assert error < 2 * noise
+
+
 def to_nvfp4(matrix):
     """ModelOpt's tensors for one matrix, and their exact value."""
     groups, overall = matrix.unflatten(1, (-1, 16)), matrix.abs().max() / (6 * 448)
