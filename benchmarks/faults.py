@@ -215,6 +215,8 @@ class Run:
                 process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
                 if await asyncio.to_thread(process.wait) and fault == "restart":
                     self._wrong.append(f"{victim.name} drained with status {process.returncode}")
+                if fault == "kill":  # stays down, so that a round against all workers leaves none
+                    await asyncio.sleep(LONG_SECONDS)
                 self._launch(victim)
                 await client.until(self._http, victim.server, lambda _: True)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import io
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
@@ -165,4 +166,9 @@ class Session:
 
 def _verified(name: bytes, payload: memoryview) -> bytes | None:
     """Other bytes under this name would put a wrong result in the cache, for every caller."""
-    return bytes(payload) if hashlib.sha256(payload).digest() == name else None
+    if hashlib.sha256(payload).digest() != name:
+        return None
+    copy = io.BytesIO()  # in pieces: one copy of a gigabyte holds the GIL for so long that heartbeats are missed
+    for start in range(0, len(payload), MAX_BYTES_ON_LOOP):
+        copy.write(payload[start : start + MAX_BYTES_ON_LOOP])
+    return copy.getvalue()
