@@ -47,7 +47,7 @@ def excessive_bodies() -> Iterator[tuple[str, bytes, str]]:
 
     hours_of_sound = repeat(make_sound("mp4", "aac", np.zeros((1, 480_000))), 720)
     hours_of_video = repeat(make_video("mp4", "libx264", {"crf": "45"}, 60, 30), 5400)
-    yield "2 GiB announced", b"", "--max-body-bytes"
+    yield "4 GiB announced", b"", "--max-body-bytes"
     yield "100,000 levels of JSON", b'{"messages":' + b"[" * 100_000, "--max-json-depth"
     yield "10 million empty objects", b'{"messages":[%b{}]}' % (b"{}," * 10_000_000), "--max-json-values"
     yield "10,000 images", body("image", (MEDIA / "one_pixel.png").read_bytes(), 10_000), "--max-media-parts"
@@ -108,7 +108,7 @@ def refuse() -> None:
         for label, body, cause in excessive_bodies():
             connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
             rise, start = peak_of(front), time.perf_counter()
-            connection.request("POST", "/v1/chat/completions", body, {"Content-Length": str(len(body) or 2 << 30)})
+            connection.request("POST", "/v1/chat/completions", body, {"Content-Length": str(len(body) or 4 << 30)})
             response = connection.getresponse()
             message, seconds = response.read().decode(), time.perf_counter() - start
             assert cause in message, message

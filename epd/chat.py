@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,22 +24,24 @@ from protocol.units import MediaError, Modality
 
 Json = dict[str, Any]
 
+_SLICE = 3 << 14  # a multiple of three needs no padding
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
 
 def run(target: ClientOptions, options: ChatOptions) -> int:
     if not options.question:
         raise SetupError('Give a question first: epd chat "What is this?" photo.jpg')
-    content = [*map(_part, options.files), {"type": "text", "text": options.question}]
-    body: Json = {"messages": [{"role": "user", "content": content}], "temperature": options.temperature}
-    body |= {"stream": True} | ({} if options.max_tokens is None else {"max_tokens": options.max_tokens})
+    files = [_read(file) for file in options.files]
+    fields: Json = {"temperature": options.temperature, "max_tokens": options.max_tokens, "stream": True}
     url = (target.url if "://" in target.url else f"http://{target.url}").rstrip("/").removesuffix("/v1")
     headers = {b"Authorization": f"Bearer {target.api_key}".encode()} if target.api_key else {}
     try:
         # Encoding a long video can take minutes, in which nothing is sent.
         with httpx.Client(base_url=f"{url}/v1", headers=headers, timeout=httpx.Timeout(None, connect=10)) as client:
-            body["model"] = target.served_model_name or _check(client.get("models")).json()["data"][0]["id"]
-            with client.stream("POST", "chat/completions", json=body) as response:
+            fields["model"] = target.served_model_name or _check(client.get("models")).json()["data"][0]["id"]
+            body = partial(_body, fields, options.question, files)
+            stated = {"Content-Type": "application/json", "Content-Length": str(sum(map(len, body())))}
+            with client.stream("POST", "chat/completions", content=body(), headers=stated) as response:
                 _show(_deltas(_check(response, options.files)))
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, httpx.UnsupportedProtocol):
         raise SetupError(f"No server answers at {url}. Start one with `epd serve`, or give its --url.") from None
@@ -61,15 +64,24 @@ def kind_of(data: bytes) -> Modality:
         return "video" if moving else "audio"
 
 
-def _part(file: str) -> Json:
+def _read(file: str) -> tuple[Modality, bytes]:
     try:
         kind = kind_of(data := Path(file).read_bytes())
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror}.") from None
     except MediaError:
         raise SetupError(f"{file} is not an image, a video or a recording, or it is cut short.") from None
-    url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+    return kind, data
+
+
+def _body(fields: Json, question: str, files: list[tuple[Modality, bytes]]) -> Iterator[bytes]:
+    """In pieces, so that a long video is not held three more times as text."""
+    yield json.dumps(fields)[:-1].encode() + b', "messages": [{"role": "user", "content": ['
+    for kind, data in files:
+        yield f'{{"type": "{kind}_url", "{kind}_url": {{"url": "data:application/octet-stream;base64,'.encode()
+        yield from (base64.b64encode(data[start : start + _SLICE]) for start in range(0, len(data), _SLICE))
+        yield b'"}}, '
+    yield json.dumps({"type": "text", "text": question}).encode() + b"]}]}"
 
 
 def _check(response: httpx.Response, files: tuple[str, ...] = ()) -> httpx.Response:

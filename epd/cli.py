@@ -40,7 +40,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    given = parser.parse_args(arguments)
+    given, rest = parser.parse_known_args(arguments)
+    if "files" in given and not any(word.startswith("-") for word in rest):  # argparse loses those after a flag
+        given.files += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if given.command is None:
         parser.print_help(sys.stderr)
         return 2

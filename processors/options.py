@@ -14,7 +14,7 @@ Alpha = Literal["white", "discard"]
 
 @dataclass(frozen=True)
 class MediaLimits:
-    max_media_bytes: Annotated[int, "The largest media file, however it arrives."] = 1 << 30
+    max_media_bytes: Annotated[int, "The largest media file, however it arrives."] = 2_000_000_000
     max_request_media_bytes: Annotated[int, "The most that one request's files and decoded sound may total."] = 4 << 30
     max_image_pixels: Annotated[int, "The most pixels in an image or a video frame, before resizing."] = 128_000_000
     max_video_frames: Annotated[int, "The most frames sampled from a video. Longer ones are sampled more thinly."] = (

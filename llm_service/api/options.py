@@ -12,7 +12,7 @@ class ApiOptions:
     api_key: Annotated[str | None, "A bearer token that every request under /v1 must carry."] = field(
         default=None, repr=False
     )
-    max_body_bytes: Annotated[int, "The largest request body, base64 media included."] = 1 << 30
+    max_body_bytes: Annotated[int, "The largest request body, base64 media included."] = 3 << 30
     max_json_depth: Annotated[int, "The deepest nesting of objects and arrays in a request body."] = 64
     max_json_values: Annotated[int, "The most values in a request body, counted by commas and brackets."] = 2_000_000
     max_media_parts: Annotated[int, "The most images, videos and recordings in one request."] = 256

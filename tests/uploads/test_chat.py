@@ -45,13 +45,14 @@ def test_the_kind_is_told_from_the_bytes():
     assert {file: kind_of((MEDIA / file).read_bytes()) for file in kinds} == kinds
 
 
-def test_the_greedy_answer_is_printed(server_of, chat):
+def test_the_greedy_answer_is_printed(server_of, chat, monkeypatch):
+    monkeypatch.setattr("epd.chat._SLICE", 3 * 100)
     server, files = server_of("mimo"), ["phone.heic", "phone_rotated.mov", "voice_memo.m4a"]
     content = [*map(part, files), {"type": "text", "text": "What is this?"}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 12, "temperature": 0}
     message = HTTP.post(f"{server.url}/v1/chat/completions", json=body).json()["choices"][0]["message"]
     flags = [f"--url={server.url}/v1", f"--api-key={KEY}", "--max-tokens=12"]
-    status, out, err = chat("What is this?", *(MEDIA / file for file in files), *flags)
+    status, out, err = chat("What is this?", MEDIA / files[0], *flags, *(MEDIA / file for file in files[1:]))
     reasoning = message.get("reasoning_content", "").strip()
     assert (status, out.strip()) == (0, message["content"].strip()) and (out.strip() or reasoning)
     assert reasoning in err and "--max-tokens" in err
