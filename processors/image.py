@@ -1,6 +1,7 @@
 """Still images, as a viewer shows them: upright, in 8-bit sRGB, with nothing transparent."""
 
 import io
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,6 +16,7 @@ from protocol.units import MediaError
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 Image.MAX_IMAGE_PIXELS = None  # `check_size` applies the server's own limit
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # damaged metadata is no news for the log
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 NOT_AN_IMAGE = "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF image, or it is cut short."
