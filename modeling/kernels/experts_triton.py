@@ -1,31 +1,20 @@
-"""The routing and the experts of `experts.py`, with no host synchronisation.
+"""The experts of `experts.py`, with no host synchronisation.
 
 A pair is one choice of one token, numbered token * top_k + rank. Pairs are sorted by expert and cut into tiles of one
 expert each, so that a single launch multiplies them all.
 """
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.matmul_triton import add_parts, choose_tile, matrix_arguments, multiply
 from modeling.kernels.norm_triton import as_rows
+from modeling.kernels.routing_triton import route
 from modeling.matrix import Matrix
 
-
-def route(
-    x: Tensor, gate: Tensor, bias: Tensor | None, top_k: int, *, softmax: bool, normalise: bool, factor: float
-) -> tuple[Tensor, Tensor]:
-    logits = F.linear(x.float(), gate)
-    chosen, shares = logits.new_empty(len(x), top_k, dtype=torch.int32), logits.new_empty(len(x), top_k)
-    _choose[(len(x),)](
-        logits, bias, chosen, shares, float(factor),
-        EXPERTS=len(gate), BLOCK=triton.next_power_of_2(len(gate)), TOP_K=top_k, RANKS=triton.next_power_of_2(top_k),
-        SOFTMAX=softmax, NORMALISE=normalise, num_warps=1,
-    )  # fmt: skip
-    return chosen, shares
+__all__ = ["route", "run_experts"]
 
 
 def run_experts(x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor, first: int = 0) -> Tensor:
@@ -52,34 +41,6 @@ def run_experts(x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares
 
     parts = project(project(x, gate_up, top_k, gated=True), down, 1, gated=False)
     return add_parts(parts.view(len(x), top_k, down.num_outputs), x.dtype, own_shares)
-
-
-@triton.jit
-def _choose(
-    logits: tl.tensor, bias: tl.tensor, chosen: tl.tensor, shares: tl.tensor, factor: tl.tensor,
-    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
-    SOFTMAX: tl.constexpr, NORMALISE: tl.constexpr,
-) -> None:  # fmt: skip
-    token, experts, ranks = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, RANKS)
-    exists = experts < EXPERTS
-    scores = tl.load(logits + token * EXPERTS + experts, exists, -float("inf"))
-    if SOFTMAX:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
-    else:
-        scores = tl.sigmoid(scores)
-    merits = scores if bias is None else scores + tl.load(bias + experts, exists, 0.0)
-    merits = tl.where(exists, merits, -float("inf"))
-    picks, weights = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.float32)
-    for rank in range(TOP_K):
-        best = tl.min(tl.where(merits == tl.max(merits), experts, BLOCK))
-        picks = tl.where(ranks == rank, best, picks)
-        weights = tl.where(ranks == rank, tl.sum(tl.where(experts == best, scores, 0.0)), weights)
-        merits = tl.where(experts == best, -float("inf"), merits)
-    if NORMALISE:
-        weights /= tl.sum(weights) + 1e-20
-    tl.store(chosen + token * TOP_K + ranks, picks, ranks < TOP_K)
-    tl.store(shares + token * TOP_K + ranks, weights * factor, ranks < TOP_K)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_tiles", "first"])
@@ -132,11 +93,11 @@ def _project(
     expert, begin, end = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
     if begin >= end:
         return
-    # An expert's last few pairs would waste most of the largest tile.
-    if TILE_TOKENS > 128 and end - begin <= 64:
+    # An expert's last few pairs would waste most of a large tile.
+    if TILE_TOKENS >= 128 and end - begin <= 32:
         _project_tile(
             x, x_stride, out, order + begin, end - begin, expert, column, data, scale, row_scale,
-            FORMAT, OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, 64, TILE_OUT, TILE_IN,
+            FORMAT, OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, 32, TILE_OUT, TILE_IN,
         )  # fmt: skip
     else:
         _project_tile(

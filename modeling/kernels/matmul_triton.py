@@ -1,7 +1,7 @@
 """Products with a matrix that stays packed in memory.
 
 Tiles are [outputs, tokens], with the weights on the left: the tensor cores take their left operand from registers,
-where it is unpacked, and accept as few as 16 columns on the right.
+where it is unpacked, and accept as few as 8 columns on the right.
 """
 
 import math
@@ -12,13 +12,14 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from modeling.kernels.norm_triton import as_rows
 from modeling.matrix import Matrix
 
 MAX_PACKED_TOKENS = 256  # beyond this, unpacking once for cuBLAS is faster
 MAX_SPLITS = 8
-PROGRAMS = 528  # enough loads in flight to fill the memory bus: four programs on each of an H100's multiprocessors
+WARPS = 1056  # enough loads in flight to fill the memory bus: eight warps on each of an H100's multiprocessors
 
 
 class Tile(NamedTuple):
@@ -33,14 +34,17 @@ def choose_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
     """The tile for about `num_tokens` tokens a matrix."""
     if dtype == torch.float32:
         return Tile(16, 64, 32, 4, 2)
-    # Narrower tiles of 4-bit weights have too few bytes of scales to be fetched ahead.
-    nibbles = matrix.format in ("int4", "nvfp4")
-    if num_tokens <= 16:
-        return Tile(16, 64, 128, 4, 4)
-    if num_tokens <= 64:
-        return Tile(64, 128, 128, 8, 3) if nibbles else Tile(64, 128, 64, 8, 4)
-    tokens = 128 if num_tokens <= 128 else 256
-    return Tile(tokens, 128, 128, 8, 3) if nibbles else Tile(tokens, 128, 64, 8, 4)
+    tokens, fp8 = min(max(triton.next_power_of_2(num_tokens), 8), 256), matrix.format == "fp8"
+    if matrix.format == "plain":
+        return Tile(16, 64, 128, 4, 4) if tokens <= 16 else Tile(max(tokens, 64), 128, 64, 8, 4)
+    # 8 tokens, or 2 warps, make Triton use the older matrix instruction, which is much the faster for few tokens.
+    if tokens == 8:
+        return Tile(8, 64 if fp8 else 128, 256, 4, 3)
+    if tokens <= 32:
+        return Tile(tokens, 64, 128 if fp8 else 256, 2, 3)
+    if fp8 and matrix.group < 128:
+        tokens = min(tokens, 128)  # the largest tile leaves shared memory for one scale a row
+    return Tile(tokens, 128, 128, 4 if tokens == 64 else 8, 3)
 
 
 def matrix_arguments(matrix: Matrix, tile: Tile) -> dict[str, Any]:
@@ -65,7 +69,8 @@ def packed_matmul(x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, unpack(matrix, x.dtype))
     tile = choose_tile(len(rows), matrix, x.dtype)
     grid = triton.cdiv(len(rows), tile.tokens), triton.cdiv(matrix.num_outputs, tile.outputs)
-    splits = max(1, min(PROGRAMS // max(1, math.prod(grid)), matrix.num_inputs // (4 * tile.inputs), MAX_SPLITS))
+    num_warps = max(1, math.prod(grid)) * tile.warps
+    splits = max(1, min(WARPS // num_warps, matrix.num_inputs // (4 * tile.inputs), MAX_SPLITS))
     parts = x.new_empty(len(rows), splits, matrix.num_outputs, dtype=x.dtype if splits == 1 else torch.float32)
     _matmul[(*grid, splits)](
         rows, rows.stride(0), parts, len(rows), TILE_TOKENS=tile.tokens, **matrix_arguments(matrix, tile)
@@ -101,51 +106,65 @@ def _load_columns(pointers: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, 
 
 
 @triton.jit
-def _int4(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """Converting integers is slower than memory, so each byte is laid into the top of 16.0's mantissa instead."""
-    bits = codes * 2**15 + 0x41800000
-    low = (bits & 0x41878000).to(tl.float32, bitcast=True)  # 16 + nibble / 16
-    high = (bits & 0x41F80000).to(tl.float32, bitcast=True)  # 16 + nibble
-    return tl.interleave(tl.fma(low, factors * 16, factors * -264), tl.fma(high, factors, factors * -24))
+def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Each int32 as two neighbouring bfloat16 values, which the GPU then adds and multiplies in one instruction."""
+    if dtype == tl.float32:
+        return tl.interleave(words << 16, words & -0x10000).to(dtype, bitcast=True)
+    else:
+        return tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16)).to(dtype, bitcast=True)
 
 
 @triton.jit
-def _nvfp4(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """An e2m1 code, moved to float16's sign and to either side of its binary point, reads as its value / 2**14."""
-    low = ((codes << 9 & 0x0E00) | (codes << 12 & 0x8000)).to(tl.uint16)
-    high = ((codes << 5 & 0x0E00) | (codes << 8 & 0x8000)).to(tl.uint16)
-    low, high = low.to(tl.float16, bitcast=True).to(tl.float32), high.to(tl.float16, bitcast=True).to(tl.float32)
-    return tl.interleave(low * (factors * 2.0**14), high * (factors * 2.0**14))
+def _load_scales(
+    scale: tl.tensor, rows: tl.tensor, step: tl.tensor,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, TILE_IN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[rows, runs] at the `step`-th tile of inputs, and zeros past the last input."""
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    if RUN == GROUP:
+        groups = step * (TILE_IN // RUN) + tl.arange(0, TILE_IN // RUN)
+    else:
+        groups = (step * TILE_IN + tl.arange(0, TILE_IN // RUN) * RUN) // GROUP
+    return _load_columns(scale + rows[:, None] * GROUPS + groups[None, :], groups, GROUPS, INPUTS % TILE_IN == 0)
+
+
+@triton.jit
+def _load_data(data: tl.tensor, rows: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    columns = step * TILE + tl.arange(0, TILE)
+    return _load_columns(data + rows[:, None] * WIDTH + columns[None, :], columns, WIDTH, WIDTH % TILE == 0)
 
 
 @triton.jit
 def _weights(
-    data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor, rows: tl.tensor, step: tl.tensor,
+    data: tl.tensor, scale: tl.tensor, rows: tl.tensor, step: tl.tensor, dtype: tl.constexpr,
     FORMAT: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The values of `rows` (int64) at the `step`-th tile of inputs, and zeros past the last input."""
-    EVEN: tl.constexpr = INPUTS % TILE_IN == 0
-    PACK: tl.constexpr = 2 if FORMAT == "int4" or FORMAT == "nvfp4" else 1
-    columns = step * (TILE_IN // PACK) + tl.arange(0, TILE_IN // PACK)
-    values = _load_columns(data + rows[:, None] * (INPUTS // PACK) + columns[None, :], columns, INPUTS // PACK, EVEN)
-    if FORMAT != "plain":
-        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-        if RUN == GROUP:
-            groups = step * (TILE_IN // RUN) + tl.arange(0, TILE_IN // RUN)
+    """The values of `rows` (int64) at the `step`-th tile of inputs, before `row_scale`. Zeros past the last input."""
+    if FORMAT == "plain":
+        return _load_data(data, rows, step, INPUTS, TILE_IN)
+    else:
+        factors = _load_scales(scale, rows, step, INPUTS, GROUP, RUN, TILE_IN)
+        if FORMAT == "fp8":
+            values = _load_data(data, rows, step, INPUTS, TILE_IN).to(tl.float32)
         else:
-            groups = (step * TILE_IN + tl.arange(0, TILE_IN // RUN) * RUN) // GROUP
-        factors = _load_columns(scale + rows[:, None] * GROUPS + groups[None, :], groups, GROUPS, EVEN).to(tl.float32)
-        if row_scale is not None:
-            factors *= tl.load(row_scale + rows)[:, None]
+            # Converting integers is slower than memory, so a byte's codes are laid into the bits of two floats instead.
+            codes = _load_data(data, rows, step, INPUTS // 2, TILE_IN // 2).to(tl.int32) * 0x1001 & 0x000F000F
+            if FORMAT == "int4":
+                values = _halves(codes | 0x43004300, dtype) - 136  # 128 + code
+            else:
+                # 0x81C081C0: with the sign on top and the rest around the binary point, it reads as value / 2**126.
+                values = _halves(codes * 0x1040 & -0x7E3F7E40, dtype) * 2.0**126
+                factors = factors.to(tl.float32).to(dtype)
         if RUN < TILE_IN:
-            factors = factors[:, :, None].broadcast_to(rows.shape[0], TILE_IN // RUN, RUN // PACK).reshape(values.shape)
-        if FORMAT == "int4":
-            values = _int4(values.to(tl.int32), factors)
-        elif FORMAT == "nvfp4":
-            values = _nvfp4(values.to(tl.int32), factors)
-        else:
-            values = values.to(tl.float32) * factors
-    return values
+            factors = factors[:, :, None].broadcast_to(rows.shape[0], TILE_IN // RUN, RUN).reshape(values.shape)
+        return (values * factors).to(dtype)
+
+
+@triton.jit
+def _await_products() -> None:
+    """Triton 3.6 lets a loop unpack into registers that Hopper's tensor cores are still reading (its issue 9433)."""
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -155,15 +174,20 @@ def multiply(
     FORMAT: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """float32 [tokens, rows]: the live tokens at `x_rows` times the matrix's `rows`, over a range of input tiles."""
+    dtype: tl.constexpr = x_rows.dtype.element_ty
     total = tl.zeros((rows.shape[0], live.shape[0]), tl.float32)
     for step in range(first_step, last_step):
+        if FORMAT != "plain" and dtype != tl.float32 and live.shape[0] > 8 and tl.extra.cuda.num_warps() >= 4:
+            _await_products()
         columns = step * TILE_IN + tl.arange(0, TILE_IN)
         wanted = live[:, None]
         if INPUTS % TILE_IN != 0:
             wanted = wanted & (columns < INPUTS)[None, :]
         x = tl.load(x_rows[:, None] + columns[None, :], wanted, 0.0)
-        weights = _weights(data, scale, row_scale, rows, step, FORMAT, INPUTS, GROUP, RUN, TILE_IN)
-        total = tl.dot(weights.to(x.dtype), x.T, total, input_precision="ieee")
+        weights = _weights(data, scale, rows, step, dtype, FORMAT, INPUTS, GROUP, RUN, TILE_IN)
+        total = tl.dot(weights, x.T, total, input_precision="ieee")
+    if row_scale is not None:
+        total *= tl.load(row_scale + rows)[:, None]
     return total.T
 
 
@@ -196,7 +220,9 @@ def _unpack(
     step = tl.program_id(0)
     rows = tl.minimum(tl.program_id(1) * TILE_OUT + tl.arange(0, TILE_OUT), OUTPUTS - 1).to(tl.int64)
     columns = step * TILE_IN + tl.arange(0, TILE_IN)
-    values = _weights(data, scale, row_scale, rows, step, FORMAT, INPUTS, GROUP, RUN, TILE_IN)
+    values = _weights(data, scale, rows, step, out.dtype.element_ty, FORMAT, INPUTS, GROUP, RUN, TILE_IN)
+    if row_scale is not None:
+        values *= tl.load(row_scale + rows)[:, None]
     tl.store(out + rows[:, None] * INPUTS + columns[None, :], values, (columns < INPUTS)[None, :])
 
 

@@ -22,7 +22,7 @@ def choose(num_tokens, num_experts, top_k, device):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("count", "top_k", "biased", "softmax", "normalise"),
-    [(384, 8, True, False, True), (32, 2, False, True, True), (6, 3, True, True, False)],
+    [(48, 8, True, False, True), (32, 2, False, True, True), (6, 3, True, True, False)],
 )
 def test_route(device, dtype, count, top_k, biased, softmax, normalise):
     x, gate = strided(5, 32, dtype=dtype, device=device), torch.randn(count, 32, device=device) / 6
@@ -47,8 +47,8 @@ def test_experts(device, dtype, format, width, num_tokens):
 def test_an_expert_that_overflows_the_largest_tile(device, monkeypatch):
     monkeypatch.setattr(experts_triton, "choose_tile", lambda *_: Tile(256, 16, 16, 8, 1))
     experts = make_experts("plain", 2, 8, 16, dtype=torch.float32, device=device)
-    chosen = (torch.randperm(322, device=device) < 65).int()[:, None]  # 256 + 1 tokens, and one past the short tile
-    args = torch.randn(322, 16, device=device), *experts, chosen, torch.rand(322, 1, device=device)
+    chosen = (torch.randperm(290, device=device) < 33).int()[:, None]  # 256 + 1 tokens, and one past the short tile
+    args = torch.randn(290, 16, device=device), *experts, chosen, torch.rand(290, 1, device=device)
     assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
 
 
@@ -73,15 +73,25 @@ def test_padding_and_other_ranks_choices_add_nothing(device, first):
         ("plain", 4, 9216, 6144, 2),
     ],
 )
-def test_published_sizes(device, format, count, width, hidden, top_k):
+@pytest.mark.parametrize("tokens_each", [1, 10, 20, 40, 70, 280])  # one for each size of tile
+def test_published_sizes(device, format, count, width, hidden, top_k, tokens_each):
     experts = make_experts(format, count, width, hidden, dtype=torch.bfloat16, device=device)
-    for tokens_each in (1, 30, 70, 280):
-        num_tokens = tokens_each * count // top_k
-        x = torch.randn(num_tokens, hidden, dtype=torch.bfloat16, device=device)
-        args = x, *experts, *choose(num_tokens, count, top_k, device)
-        out = run_experts.triton(*args)
-        assert_rows_close(out, run_experts.twin(*args))
-        assert torch.equal(out, run_experts.triton(*args))
+    num_tokens = tokens_each * count // top_k
+    x = torch.randn(num_tokens, hidden, dtype=torch.bfloat16, device=device)
+    args = x, *experts, *choose(num_tokens, count, top_k, device)
+    out = run_experts.triton(*args)
+    assert_rows_close(out, run_experts.twin(*args))
+    assert all(torch.equal(out, run_experts.triton(*args)) for _ in range(4))  # a race shows as a difference
+
+
+@needs_gpu
+@pytest.mark.parametrize("num_tokens", [100, 3000])
+def test_routing_at_a_published_size_keeps_float32_precision(device, num_tokens):
+    x, gate = torch.randn(num_tokens, 7168, device=device).bfloat16(), torch.randn(384, 7168, device=device) / 85
+    chosen, shares = route.triton(x, gate, None, 8, softmax=False, normalise=False, factor=1.0)
+    scores = (x.double() @ gate.double().T).sigmoid().float()
+    torch.testing.assert_close(shares, scores.gather(1, chosen.long()))
+    torch.testing.assert_close(shares.sort(descending=True).values, scores.topk(8).values)
 
 
 @needs_gpu

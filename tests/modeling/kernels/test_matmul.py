@@ -20,7 +20,7 @@ def test_sizes_that_end_inside_a_tile(device, dtype, format, group, num_tokens, 
 
 @needs_gpu
 @pytest.mark.parametrize(("format", "outputs", "inputs"), [("fp8", 13568, 4096), ("nvfp4", 7168, 2048)])
-@pytest.mark.parametrize("num_tokens", [1, 32, 128, 1000])
+@pytest.mark.parametrize("num_tokens", [1, 32, 128, 200, 1000])
 def test_published_sizes(device, format, outputs, inputs, num_tokens):
     matrix = random_matrix(format, outputs, inputs, dtype=torch.bfloat16, device=device)
     check(matrix, num_tokens, torch.bfloat16, device)
