@@ -11,7 +11,7 @@ from llm_service.models.feed_forward import Experts, Mlp, Routing
 from llm_service.models.state import Batch, PagedState
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.checkpoint import Config
-from modeling.kernels.paged import latent_attention, rotate_and_store_latent
+from modeling.kernels.paged import Sequences, latent_attention, paged_attention, rotate_and_store_latent
 from modeling.linear import Linear
 from modeling.matrix import join_rows
 from modeling.norms import RmsNorm
@@ -19,10 +19,11 @@ from modeling.rotary import frequencies, yarn
 from modeling.weights import Weights
 
 _LATENT_EPS = 1e-6  # the publisher's code ignores rms_norm_eps for the two inner norms
+_MOST_EXPANDED = 4  # cached positions for each new token of a prefill; this bounds the memory of keys and values
 
 
 class LatentAttention:
-    """The absorbed form: only [latent | rotated key] is cached, the same on every rank."""
+    """Only [latent | rotated key] is cached, the same on every rank."""
 
     def __init__(self, weights: Weights, shard: Shard, config: Config, frequencies: Tensor, gain: float) -> None:
         hidden, num_heads = config["hidden_size"], config["num_attention_heads"]
@@ -47,20 +48,45 @@ class LatentAttention:
         (cache,), (scale, _), turns = self.state.tensors, self.state.scales, batch.turns(self.frequencies)
         query, latent = self.down(x).split(self.ranks, -1)
         query = self.query(self.query_norm(query)).view(len(x), len(self.key_up), -1)
-        plain, rotary = query.split(self.query_widths, -1)
+        rotary = query[..., self.query_widths[0] :]
         rotate_and_store_latent(
             rotary, latent, self.latent_norm, _LATENT_EPS, turns, cache, batch.slots[None], 1 / scale
         )
-        absorbed = _per_head(plain, self.key_up)
-        mixed = latent_attention(
-            absorbed, rotary, cache, batch.tables[None], batch.sequences, self.scale * scale, scale
+        table, sequences, count = batch.tables[None], batch.sequences, batch.sequences.num_single
+        if not 0 < table[count:].numel() * cache.shape[1] <= _MOST_EXPANDED * (len(x) - count):
+            return self.out(self._absorbed(query, table, sequences).flatten(1))
+        single, longer = sequences.split()
+        mixed = self._expanded(query, table[count:], longer)
+        if count:
+            mixed[:count] = self._absorbed(query[:count], table[:count], single)
+        return self.out(mixed.flatten(1))
+
+    def _absorbed(self, query: Tensor, table: Tensor, sequences: Sequences) -> Tensor:
+        """Takes the queries into the latent space, so that all heads read the cache as it is."""
+        (cache,), (scale, _), (plain, rotary) = (
+            self.state.tensors,
+            self.state.scales,
+            query.split(self.query_widths, -1),
         )
-        return self.out(_per_head(mixed, self.value_up.mT).flatten(1))
+        absorbed = _per_head(plain, self.key_up)
+        mixed = latent_attention(absorbed, rotary, cache, table, sequences, self.scale * scale, scale)
+        return _per_head(mixed, self.value_up.mT)
+
+    def _expanded(self, query: Tensor, table: Tensor, sequences: Sequences) -> Tensor:
+        """Makes every head's keys and values, with which attention takes under a third of the arithmetic."""
+        (cache,), (scale, _), (plain, rotary) = self.state.tensors, self.state.scales, self.query_widths
+        rows = cache.index_select(0, table.flatten()).flatten(0, 1).to(query.dtype).expand(-1, query.shape[1], -1)
+        latent, keys = rows[..., :-rotary], query.new_empty(len(rows), *query.shape[1:])
+        _per_head(latent, self.key_up.mT, keys[..., :plain])
+        keys[..., plain:] = rows[..., -rotary:]
+        keys, values = (part.unflatten(0, (table.numel(), -1)) for part in (keys, _per_head(latent, self.value_up.mT)))
+        in_order = torch.arange(table.numel(), dtype=table.dtype, device=table.device).view_as(table)
+        return paged_attention(query, keys, values, in_order, sequences, self.scale * scale, out_factor=scale)
 
 
-def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
+def _per_head(x: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:
     """[tokens, heads, in] times [heads, in, out], written straight into token order."""
-    out = x.new_empty(*x.shape[:2], matrices.shape[2])
+    out = x.new_empty(*x.shape[:2], matrices.shape[2]) if out is None else out
     torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
     return out
 

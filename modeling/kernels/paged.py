@@ -27,6 +27,12 @@ class Sequences:
     num_single: int
     max_new: int  # the most new tokens of any one
 
+    def split(self) -> tuple["Sequences", "Sequences"]:
+        """Those with a single new token, and the others. Both still count their tokens from the step's first."""
+        count = self.num_single
+        single = Sequences(self.starts[: count + 1], self.lengths[:count], count, 1)
+        return single, Sequences(self.starts[count:], self.lengths[count:], 0, self.max_new)
+
 
 @kernel
 def rotate_and_store(
