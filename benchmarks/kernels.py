@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.floors import measure_rates
 from modeling.kernels.activation import silu_gate
 from modeling.kernels.experts import route, run_experts
 from modeling.kernels.matmul import packed_matmul
@@ -136,16 +137,14 @@ def main() -> None:
         parser.error(f"there is no benchmark named {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    block, square = random(2**29), random(8192, 8192)
-    byte_rate = 2 * block.nbytes / seconds(partial(torch.empty_like(block).copy_, block))
-    flop_rate = 2 * 8192**3 / seconds(partial(torch.mm, square, square))
-    print(f"{torch.cuda.get_device_name()}: {byte_rate / 1e12:.2f} TB/s, {flop_rate / 1e12:.0f} TFLOP/s")
-    print(f"The shortest kernel takes {seconds(square[0, :1].neg) * 1e6:.1f} us, which every time below includes.")
+    rates, one = measure_rates(torch.device("cuda")), random(1)
+    print(f"{torch.cuda.get_device_name()}: {rates}")
+    print(f"The shortest kernel takes {seconds(one.neg) * 1e6:.1f} us, which every time below includes.")
     print(f"{'us (x floor), by tokens':34}" + "".join(f"{n:>17}" for n in TOKENS))
     for name in names:
         rows: dict[str, str] = {}
         for case in groups[name]():
-            taken, floor = seconds(case.run), max(case.nbytes / byte_rate, case.flops / flop_rate)
+            taken, floor = seconds(case.run), rates.floor(case.nbytes, case.flops)
             rows[case.name] = rows.get(case.name, "") + f"{taken * 1e6:.1f} ({taken / floor:.2f})".rjust(17)
         print("\n".join(f"{label:34}{cells}" for label, cells in rows.items()), flush=True)
 

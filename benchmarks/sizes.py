@@ -122,7 +122,60 @@ def kimi(folder: Path, num_layers: int) -> Path:
     return folder
 
 
-MODELS: dict[str, Callable[[Path, int], Path]] = {"mimo": mimo, "kimi": kimi}
+def minimax_m2(folder: Path, num_layers: int) -> Path:
+    """MiniMax-M2. Every layer has full attention and FP8 experts."""
+    return _minimax(
+        folder,
+        architectures=["MiniMaxM2ForCausalLM"],
+        num_hidden_layers=num_layers,
+        hidden_size=3072,
+        max_position_embeddings=196608,
+        intermediate_size=1536,
+        num_local_experts=256,
+        num_experts_per_tok=8,
+        num_attention_heads=48,
+        rms_norm_eps=1e-6,
+        rope_theta=5e6,
+        quantization_config=BLOCK_FP8,
+    )
+
+
+def minimax_text(folder: Path, num_layers: int) -> Path:
+    """MiniMax-Text-01, in bfloat16. Every eighth layer, and here also the last, has softmax attention."""
+    return _minimax(
+        folder,
+        architectures=["MiniMaxText01ForCausalLM"],
+        num_hidden_layers=num_layers,
+        attn_type_list=[int(i % 8 == 7 or i == num_layers - 1) for i in range(num_layers)],
+        hidden_size=6144,
+        max_position_embeddings=10240000,
+        intermediate_size=9216,
+        num_local_experts=32,
+        num_experts_per_tok=2,
+        num_attention_heads=64,
+        rms_norm_eps=1e-5,
+        rope_theta=1e7,
+        postnorm=True,
+        **{f"layernorm_{part}_alpha": 160**0.25 for part in ("full_attention", "linear_attention", "mlp")},
+    )
+
+
+MODELS: dict[str, Callable[[Path, int], Path]] = {
+    "mimo": mimo,
+    "kimi": kimi,
+    "minimax-m2": minimax_m2,
+    "minimax-text-01": minimax_text,
+}
+
+
+def _minimax(folder: Path, **config: Any) -> Path:
+    """No test checkpoint of theirs is in the repository, so they borrow MiMo's tokenizer."""
+    folder.mkdir(exist_ok=True)
+    for file in (DATA / "mimo-v2.5-tiny" / "checkpoint").glob("tokenizer*"):
+        shutil.copy(file, folder)
+    shared = {"vocab_size": 200064, "num_key_value_heads": 8, "head_dim": 128, "rotary_dim": 64}
+    (folder / "config.json").write_text(json.dumps(shared | config))
+    return folder
 
 
 def _copy(source: Path, folder: Path) -> None:

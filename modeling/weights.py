@@ -220,6 +220,8 @@ class RandomStore:
             values = torch.randint(
                 limits.min, limits.max, shape, generator=generator, device=self._device, dtype=stored
             )
+            if name.endswith("weight_packed"):  # -8 becomes 0: with a mean below 0, all tokens would route alike
+                values |= (~(values | values >> 1 | values >> 2 | values >> 3) & 0x11111111) << 3
             return values[index]
         values = torch.randn(shape, generator=generator, device=self._device)[index]
         # Sized to keep activations near 1, so that routers spread their tokens and nothing overflows.

@@ -1,0 +1,140 @@
+"""The engine's decode step and prefill at published widths, against their floors and transformers.
+
+python -m benchmarks.decoder [MODEL ...] [--layers N] [--no-transformers] [--profile]
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks import sizes
+from benchmarks.driver import Driver, free_memory
+from benchmarks.floors import BF16, Config, Model, Rates, describe, measure_rates
+
+CONTEXT = 1024
+BATCHES = (1, 32, 128)
+PREFILLS = ((8, CONTEXT), (1, 8 * CONTEXT))  # prompts, and the tokens of each
+# Batch 1, larger batches, prefill.
+TARGETS = dict.fromkeys(sizes.MODELS, (2.2, 1.6, 2.5)) | {"mimo": (1.8, 1.35, 2.0)}
+WORKING_BYTES, LAYER_CACHE_BYTES = 9e9, 1e9  # what is kept free of weights
+
+
+@dataclass
+class Row:
+    work: str
+    seconds: float
+    floor: float
+    target: float
+    experts: str
+
+    def __str__(self) -> str:
+        ratio = self.seconds / self.floor
+        verdict = f"{self.target:g}: {'met' if ratio <= self.target else 'missed'}"
+        times = f"{self.seconds * 1e3:.2f} | {self.floor * 1e3:.2f}"
+        return f"| {self.work} | {self.experts} | {times} | {ratio:.2f} | {verdict} |"
+
+
+def write(name: str, folder: Path, num_layers: int) -> tuple[Config, Model]:
+    config = json.loads((sizes.MODELS[name](folder, num_layers) / "config.json").read_text())
+    return config, describe(name, config)
+
+
+def most_layers(name: str, folder: Path, device: torch.device, num_bytes: Callable[[Model], float]) -> int:
+    free, count = torch.cuda.mem_get_info(device)[0] - WORKING_BYTES, 1
+    while num_bytes(write(name, folder, count + 1)[1]) + (count + 1) * LAYER_CACHE_BYTES <= free:
+        count += 1
+    return count
+
+
+def start(folder: Path, device: torch.device, **options: object) -> Driver:
+    limits = {"max_num_seqs": max(BATCHES), "max_model_len": 9 * CONTEXT, "gpu_memory_utilization": 0.98}
+    return Driver(folder, device, **limits, **options)
+
+
+def measure(driver: Driver, name: str, model: Model, rates: Rates) -> list[Row]:
+    (single, batched, prefill), num_experts, rows = TARGETS[name], model.layers[-1].num_experts, []
+    for batch in BATCHES:
+        seconds, touched, lengths = driver.time_decode(batch, CONTEXT)
+        floor, target = rates.floor(model.bytes_read(lengths, touched)), single if batch == 1 else batched
+        rows.append(Row(f"Decode, batch {batch}", seconds, floor, target, f"{touched:.0f} of {num_experts}"))
+    for batch, length in PREFILLS:
+        seconds, touched = driver.time_prefill(batch, length)
+        floor = rates.floor(model.bytes_read([], touched), batch * model.prefill_flops(length))
+        rows.append(Row(f"Prefill, {batch} × {length:,}", seconds, floor, prefill, f"{touched:.0f} of {num_experts}"))
+    return rows
+
+
+def measure_peer(name: str, config: Config, device: torch.device) -> list[str]:
+    from benchmarks.transformers_peer import Peer
+
+    peer, cells = Peer(name, config, device), []
+    for run, *arguments in [(peer.decode, n, CONTEXT) for n in BATCHES] + [(peer.prefill, *p) for p in PREFILLS]:
+        try:
+            cells.append(f"{run(*arguments) * 1e3:.1f}")
+        except torch.OutOfMemoryError:
+            cells.append("out of memory")
+    return cells
+
+
+def profile(driver: Driver) -> None:
+    def show(title: str, run: Callable[[], object], repeats: int) -> None:
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            for _ in range(repeats):
+                run()
+            torch.cuda.synchronize()
+        events = sorted(profiler.key_averages(), key=lambda event: -event.self_device_time_total)
+        print(f"\n{title}: {sum(event.self_device_time_total for event in events) / repeats:,.0f} us in kernels")
+        for event in events[:18]:
+            print(f"{event.self_device_time_total / repeats:10,.1f} us {event.count / repeats:5.0f} x {event.key[:90]}")
+
+    for batch in BATCHES:
+        with driver.decoding(batch, CONTEXT):
+            show(f"Decode, batch {batch}", driver.step, 4)
+    for batch, length in PREFILLS:
+        show(f"Prefill, {batch} × {length:,}", lambda b=batch, n=length: driver.prefill(driver.prompts(b, n)), 1)
+
+
+def run(name: str, folder: Path, device: torch.device, arguments: argparse.Namespace) -> None:
+    rates = measure_rates(device)
+    free_memory()
+    num_layers = arguments.layers or most_layers(name, folder, device, lambda model: model.num_bytes)
+    _, model = write(name, folder, num_layers)
+    print(f"\n{name}: {num_layers} layers, {model.num_bytes / 1e9:.0f} GB. {rates}.")
+    driver = start(folder, device)
+    rows = measure(driver, name, model, rates)
+    print("| Work | Experts touched | ms | Floor, ms | Ratio | Target |", *rows, sep="\n", flush=True)
+    if arguments.profile:
+        profile(driver)
+    del driver
+    free_memory()
+    if arguments.transformers:
+        depth = min(num_layers, most_layers(name, folder, device, lambda model: BF16 * model.num_weights))
+        cells = measure_peer(name, write(name, folder, depth)[0], device)
+        print(f"transformers, {depth} layers in bfloat16, ms for the same rows: {', '.join(cells)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(sizes.MODELS)}; all by default")
+    parser.add_argument("--layers", type=int, help="by default, as many as fit")
+    parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(sizes.MODELS):
+        parser.error(f"there is no model named {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+    print(torch.cuda.get_device_name())
+    for name in arguments.models or sizes.MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            run(name, Path(folder), torch.device("cuda:0"), arguments)
+
+
+if __name__ == "__main__":
+    main()
