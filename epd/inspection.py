@@ -1,9 +1,8 @@
 """`epd inspect`: what a model is and what it needs, by building it on the meta device from its configs and headers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from torch import Tensor
 from encoder_service.towers.base import load_towers
 from llm_service.models.decoder import Decoder
 from llm_service.models.load import check_layout, load_decoder
+from llm_service.models.mimo import MimoDecoder
+from llm_service.models.mtp import load_mtp
 from llm_service.models.state import PagedState, RecurrentState, State
 from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
@@ -68,15 +69,19 @@ def inspect(options: ModelOptions) -> str:
     def build(tp: int) -> Decoder:
         return load_decoder(outline, Ranks(META, tp=Group(0, tp)), target.dtype)
 
-    def part(service: str, name: str, load: Callable[[], object]) -> list[str]:
-        held = target.held_bytes(load())
+    def part(service: str, name: str, built: object, beside: object = None) -> list[str]:
+        held = target.held_bytes((built, beside)) - target.held_bytes(beside)
         listing = outline.take_listing(sizes.num_experts)
         return [service, name, f"{len(listing.shapes):,}", _size(held), _shards(listing)]
 
-    parts = [["Service", "Loads", "Tensors", "In memory", "From"], part("llm", "language model", partial(build, 1))]
+    whole = build(1)
+    parts = [["Service", "Loads", "Tensors", "In memory", "From"], part("llm", "language model", whole)]
+    if isinstance(whole, MimoDecoder) and (draft := load_mtp(outline, whole, None)).layers:
+        parts.append(part("llm", f"{_count(len(draft.layers), 'MTP layer')}, with --speculative mtp", draft, whole))
+    outline.stores.clear()
     if family.towers:
         names = " and ".join(family.towers) + (" towers" if len(family.towers) > 1 else " tower")
-        parts.append(part("encoder", names, partial(load_towers, outline, META, target.dtype)))
+        parts.append(part("encoder", names, load_towers(outline, META, target.dtype)))
     inputs = ["text", *(["images", "video"] if "vision" in family.towers else [])]
     if "audio" in family.towers:
         inputs.append("audio")
@@ -85,11 +90,9 @@ def inspect(options: ModelOptions) -> str:
         parts.append(["encoder", "speech to text", "", "", options.speech_to_text])
 
     ranks = [["--tp", "Weights", "KV a token", "as FP8", "Windows and state, a request"]]
-    whole: list[str] = []
     for tp in sizes.valid_tp(scheme):
-        model = build(tp)
+        model = whole if tp == 1 else build(tp)
         outline.stores.clear()
-        whole = whole or list(_describe_states(model.states, target.dtype))
         growth = [f"{_token_bytes(model.states, dtype)[None]:,} B" for dtype in (target.dtype, FP8)]
         ranks.append([str(tp), _size(target.held_bytes(model)), *growth, _size(_fixed(model.states, target.dtype))])
 
@@ -104,7 +107,10 @@ def inspect(options: ModelOptions) -> str:
         ["Context", f"{sizes.context:,} tokens"],
         ["Weights", f"{_FORMATS[scheme.format]}, {packing}" if scheme.format in _FORMATS else "unquantised"],
         ["Planned for", f"{dtype_name(target.dtype)} on a {'CPU' if target.on_cpu else 'GPU'}"],
-        *(["" if index else "KV cache", line] for index, line in enumerate(whole)),
+        *(
+            ["" if index else "KV cache", line]
+            for index, line in enumerate(_describe_states(whole.states, target.dtype))
+        ),
         ["Headers", checked],
     ]
     notes = "The llm service also loads what an encoder does, unless it has --no-local-encode."
@@ -131,15 +137,18 @@ def _fixed(states: Sequence[State], dtype: torch.dtype) -> int:
 def _describe_states(states: Sequence[State], dtype: torch.dtype) -> Iterator[str]:
     counts = Counter(state.window for state in states if isinstance(state, PagedState))
     for window, size in _token_bytes(states, dtype).items():
-        kind = f"layers that keep only the last {window:,}" if window else "full-attention layers"
-        yield f"{size:,} bytes a token, in {counts[window]} {kind}"
+        layers = _count(counts[window], "sliding layer" if window else "full-attention layer")
+        yield f"{size:,} bytes a token, in {layers}" + (f", for the last {window:,} tokens" if window else "")
     if size := _slot_bytes(states):
-        yield f"{_size(size)} a request, in {len(states) - counts.total()} recurrent layers"
+        yield f"{_size(size)} a request, in {_count(len(states) - counts.total(), 'recurrent layer')}"
 
 
 def _shards(listing: Listing) -> str:
-    count = len(listing.shards)
-    return f"{count} {'shard' if count == 1 else 'shards'}, {_size(sum(listing.shards.values()))}" if count else ""
+    return f"{_count(len(listing.shards), 'shard')}, {_size(sum(listing.shards.values()))}" if listing.shards else ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _size(num_bytes: int) -> str:

@@ -36,9 +36,12 @@ class MtpLayer:
 class Mtp(Draft):
     chained = False
 
-    def __init__(self, weights: Weights, model: MimoDecoder, num_guesses: int, *, before_norm: bool = False) -> None:
+    def __init__(
+        self, weights: Weights, model: MimoDecoder, num_guesses: int | None, *, before_norm: bool = False
+    ) -> None:
         layers = weights / "model" / "mtp" / "layers"
         found = next(k for k in count() if not layers.has(f"{k}.enorm.weight", published=k < _PUBLISHED_LAYERS))
+        num_guesses = found if num_guesses is None else num_guesses
         if num_guesses > found:
             raise SetupError(f"This checkpoint has {found} MTP layers, too few for {num_guesses} speculative tokens.")
         for unused in range(num_guesses, found):
@@ -59,7 +62,8 @@ class Mtp(Draft):
         return self.head.logits(output).argmax(-1)
 
 
-def load_mtp(checkpoint: Checkpoint, model: Decoder, num_guesses: int, *, before_norm: bool = False) -> Mtp:
+def load_mtp(checkpoint: Checkpoint, model: Decoder, num_guesses: int | None, *, before_norm: bool = False) -> Mtp:
+    """A layer for each guess. None takes all that the checkpoint has."""
     if not isinstance(model, MimoDecoder):
         raise SetupError("--speculative mtp needs a MiMo model. For others, use eagle3 with a --draft-model.")
     dtype, file = model.embedding.rows.dtype, "model_mtp.safetensors"

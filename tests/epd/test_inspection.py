@@ -73,6 +73,17 @@ def test_a_download_that_is_not_finished_is_found(tmp_path):
         inspect(ModelOptions(str(tmp_path)))
 
 
+def test_mtp_layers_are_found_where_the_index_leaves_them_out(reference, tmp_path):
+    golden = reference / "golden/mimo-v2-flash-tiny"
+    for file in (*golden.glob("model_*"), golden / "config.json"):
+        (tmp_path / file.name).symlink_to(file)
+    files = json.loads((golden / "model.safetensors.index.json").read_text())["weight_map"]
+    listed = {name: file for name, file in files.items() if ".mtp." not in name}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
+    assert re.search(rf"3 MTP layers.* {len(files) - len(listed)} .* 1 shard", inspect(ModelOptions(str(tmp_path))))
+    assert "MTP" not in inspect(ModelOptions(str(MIMO_CHECKPOINT))).partition("Service")[2]
+
+
 def test_a_hub_model_is_not_downloaded(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     assert rows(inspect(ModelOptions(SMOLVLM)))["Headers"][0].startswith("Every tensor is in its shard")

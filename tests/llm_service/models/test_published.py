@@ -8,6 +8,7 @@ import torch
 
 from encoder_service.towers.base import load_towers
 from llm_service.models.load import load_decoder
+from llm_service.models.mtp import load_mtp
 from llm_service.models.state import PagedState, RecurrentState
 from llm_service.parallel.group import Group
 from llm_service.parallel.ranks import Ranks
@@ -86,7 +87,12 @@ def mimo(name):
         | under("mlp", routed if index else mlp(fp8, hidden, 16384))
         for index in range(full[-1] + 1)
     ]
-    return frame(152_576, hidden, layers)
+    draft = {key: shape for key, shape in layers[1].items() if key.startswith("self_attn")}
+    draft |= under("mlp", mlp(fp8, hidden, 16384)) | {"eh_proj.weight": (hidden, 2 * hidden)}
+    norms = ("enorm", "hnorm", "input_layernorm", "pre_mlp_layernorm", "final_layernorm")
+    draft |= {f"{norm}.weight": (hidden,) for norm in norms}
+    drafts = {f"{index}.{key}": shape for index in range(3) for key, shape in draft.items()}
+    return frame(152_576, hidden, layers) | under("model.mtp.layers", drafts)
 
 
 def m2(name):
@@ -135,6 +141,8 @@ def outline(name, reference, tmp_path):
 
 def build(outline, rank=0, tp=1):
     model = load_decoder(outline, Ranks(META, tp=Group(rank, tp)), torch.bfloat16)
+    if outline.family.name == "mimo":
+        load_mtp(outline, model, 3)
     return model, outline.take_listing(model.sizes.num_experts)
 
 
@@ -148,6 +156,8 @@ def test_the_decoder_expects_the_published_tensors(outline, name):
     found = [sum(state.bytes_per_token(torch.bfloat16) for state in paged if state.window == w) for w in (None, 128)]
     found.append(sum(state.bytes_per_slot for state in model.states if isinstance(state, RecurrentState)))
     assert tuple(found) == CACHE_BYTES[name]
+    if name == "pro":
+        assert (len(listing.shapes), listing.num_elements) == (159_581, 1_023_244_718_976)
     if name == "m2":
         assert (len(listing.shapes), listing.num_elements) == (96_103, 228_703_644_928)
     if name == "m1":
