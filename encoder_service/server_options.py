@@ -10,4 +10,4 @@ class ServerOptions:
         "tcp://127.0.0.1:5555"
     )
     metrics_port: Annotated[int | None, "Serve /health, /ready and /metrics on this port of the bound host."] = None
-    drain_timeout: Annotated[float, "Seconds that accepted units get to finish after SIGTERM."] = 25.0
+    drain_timeout: Annotated[float, "Seconds that accepted work gets to finish after SIGTERM."] = 25.0

@@ -1,8 +1,9 @@
 """The commands and the options each takes. Heavy modules are imported only once a command runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, get_type_hints
 
 from encoder_service.options import EncoderOptions
 from encoder_service.server_options import ServerOptions
@@ -11,6 +12,7 @@ from epd.options import ChatOptions, ClientOptions, LaunchOptions, LogOptions
 from llm_service.api.options import ApiOptions
 from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
+from llm_service.prefill.options import PrefillOptions, WorkerOptions
 from modeling.options import ModelOptions
 from processors.options import MediaLimits
 from protocol.options import LinkOptions
@@ -22,8 +24,10 @@ TITLES: dict[type, str] = {
     LaunchOptions: "processes",
     ApiOptions: "HTTP API",
     ServerOptions: "encoder server",
+    WorkerOptions: "prefill server",
     EngineOptions: "engine",
     PoolOptions: "encoder pool",
+    PrefillOptions: "prefill workers",
     EncoderOptions: "encoding",
     MediaLimits: "media limits",
     LinkOptions: "links between stages",
@@ -64,15 +68,22 @@ def _encoder(settings: Settings) -> int:
 def _llm(settings: Settings) -> int:
     from llm_service.main import run
 
-    return run(
-        model=settings[ModelOptions],
-        engine=settings[EngineOptions],
-        api=settings[ApiOptions],
-        pool=settings[PoolOptions],
-        link=settings[LinkOptions],
-        limits=settings[MediaLimits],
-        encoder=settings[EncoderOptions],
-    )
+    return run(_stage_options(settings), settings[ApiOptions])
+
+
+def _prefill(settings: Settings) -> int:
+    from llm_service.prefill.server import serve
+    from llm_service.stage import run_stage
+
+    engine = replace(settings[EngineOptions], enforce_eager=True)  # graphs are for decode steps, and it has none
+    options = _stage_options(settings | {EngineOptions: engine, PrefillOptions: PrefillOptions()})
+    return run_stage(options, partial(serve, settings[WorkerOptions], settings[LinkOptions]))
+
+
+def _stage_options(settings: Settings) -> Any:
+    from llm_service.stage import StageOptions
+
+    return StageOptions(*(settings[options_class] for options_class in get_type_hints(StageOptions).values()))
 
 
 def _chat(settings: Settings) -> int:
@@ -95,12 +106,17 @@ def _bench(settings: Settings) -> int:
 
 
 _EVERY_STAGE = (ModelOptions, EncoderOptions, MediaLimits, LinkOptions, LogOptions)
-_LLM = (*_EVERY_STAGE, ApiOptions, EngineOptions, PoolOptions)
+_LLM = (*_EVERY_STAGE, ApiOptions, EngineOptions, PoolOptions, PrefillOptions)
 
 COMMANDS = {
     "serve": Command("Run the whole pipeline on this machine.", (*_LLM, LaunchOptions), _serve),
     "encoder": Command("Run one encoder, which turns media into embeddings.", (*_EVERY_STAGE, ServerOptions), _encoder),
     "llm": Command("Run the language service, which serves the API and calls the encoders.", _LLM, _llm),
+    "prefill": Command(
+        "Run a prefill worker, which computes prompts for language services.",
+        (*_EVERY_STAGE, EngineOptions, PoolOptions, WorkerOptions),
+        _prefill,
+    ),
     "chat": Command("Ask a running server about some files.", (ChatOptions, ClientOptions, LogOptions), _chat),
     "inspect": Command(
         "Say what a model is and how much memory it needs, from its configs and headers alone.",

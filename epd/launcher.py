@@ -1,4 +1,4 @@
-"""`epd serve`: the encoders and the language service as supervised processes on one machine."""
+"""`epd serve`: the encoders, any prefill workers and the language service as supervised processes on one machine."""
 
 import logging
 import os
@@ -20,6 +20,8 @@ from epd.preflight import check_port
 from llm_service.api.options import ApiOptions
 from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
+from llm_service.parallel.hosts import torchrun_rank
+from llm_service.prefill.options import PrefillOptions, WorkerOptions
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
 
@@ -29,6 +31,7 @@ _KILLED = "The system does that when memory runs out: try --encoders 0, --dtype 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 30.0
 _MAX_BACKOFF_SECONDS = 30.0
+_SHARED_GPU_CACHE_BYTES = 4 << 30
 # An idle OpenMP thread spins for milliseconds (GNU) or 200 ms (Intel, LLVM), on a core that another stage needs.
 # A short spin still bridges the gap between two operators, where sleeping would slow every decode step.
 _SHARED_CORES = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
@@ -67,8 +70,8 @@ class _Stage:
 
 
 class _Supervisor:
-    def __init__(self, llm: _Stage, encoders: list[_Stage], url: str) -> None:
-        self._llm, self._encoders, self._url = llm, encoders, url
+    def __init__(self, llm: _Stage, encoders: list[_Stage], prefillers: list[_Stage], url: str) -> None:
+        self._llm, self._encoders, self._prefillers, self._url = llm, encoders, prefillers, url
         self._num_signals = 0
 
     def run(self) -> int:
@@ -81,20 +84,21 @@ class _Supervisor:
                 if ending := self._llm.ending():
                     logger.error("The language service %s; stopping", ending)
                     return 1
-                for encoder in self._encoders:
-                    encoder.revive()
+                for worker in (*self._encoders, *self._prefillers):
+                    worker.revive()
                 time.sleep(_POLL_SECONDS)
             return 0
         finally:
             # In this order, the requests that are draining still have their encoders.
             self._stop([self._llm])
+            self._stop(self._prefillers)
             self._stop(self._encoders)
 
     def _count_signal(self, *_: object) -> None:
         self._num_signals += 1
 
     def _start(self) -> None:
-        stages = [*self._encoders, self._llm]
+        stages = [*self._encoders, *self._prefillers, self._llm]
         with httpx.Client(trust_env=False, timeout=2) as client:
             while not self._num_signals:
                 for stage in stages:
@@ -113,7 +117,8 @@ class _Supervisor:
             response = client.get(f"{self._url}/ready")
         except httpx.TransportError:
             return False
-        return response.is_success and response.json()["encoders"] >= len(self._encoders)
+        wanted = {"encoders": self._encoders, "prefillers": self._prefillers}
+        return response.is_success and all(response.json().get(kind, 0) >= len(all_) for kind, all_ in wanted.items())
 
     def _stop(self, stages: Iterable[_Stage]) -> None:
         """Asks first. The end of the grace period, or a second Ctrl-C, kills."""
@@ -128,36 +133,61 @@ class _Supervisor:
 
 
 def launch(settings: Settings) -> int:
-    count, pool = settings[LaunchOptions].encoders, settings[PoolOptions]
-    device, num_ranks = settings[ModelOptions].device, settings[EngineOptions].num_ranks
-    if count < 0:
-        raise SetupError("--encoders must be 0 or more.")
+    counts, pool, prefill = settings[LaunchOptions], settings[PoolOptions], settings[PrefillOptions]
+    device, engine = settings[ModelOptions].device, settings[EngineOptions]
+    if min(counts.encoders, counts.prefillers) < 0:
+        raise SetupError("--encoders and --prefillers must be 0 or more.")
+    if torchrun_rank() is not None:
+        raise SetupError("torchrun starts `epd llm` or `epd prefill`. Run the encoders beside it.")
     url = _free_url(settings[ApiOptions])
+    visible = gpus.visible_gpus() if counts.encoders + counts.prefillers and device != "cpu" else []
+    num_engine_gpus = engine.num_ranks * (1 + counts.prefillers)
+    is_pinned = device.startswith("cuda:")
+    engines_share = bool(visible) and (is_pinned or len(visible) < num_engine_gpus)
     # Only this user can enter the folder, so its sockets need no key.
     with tempfile.TemporaryDirectory(prefix="epd-") as folder:
-        sockets = tuple(Path(folder, str(index)) for index in range(count))
+        sockets = tuple(Path(folder, str(index)) for index in range(counts.encoders + counts.prefillers))
         endpoints = [f"ipc://{path}" for path in sockets]
         encoders = [
             _stage(f"encoder {index}", "encoder", settings | {ServerOptions: ServerOptions(bind=endpoint)})
-            for index, endpoint in enumerate(endpoints)
+            for index, endpoint in enumerate(endpoints[: counts.encoders])
         ]
-        pool = replace(pool, encoder=(*pool.encoder, *endpoints))
-        llm = _stage("the language service", "llm", settings | {PoolOptions: pool})
-        visible = gpus.visible_gpus() if count and device != "cpu" else []
-        if visible and device in ("auto", "cuda"):
-            for encoder, gpu in zip(encoders, gpus.spread(visible, num_ranks, count), strict=True):
+        settings = settings | {PoolOptions: replace(pool, encoder=(*pool.encoder, *endpoints[: counts.encoders]))}
+        if engines_share:
+            engine = replace(engine, kv_cache_memory_bytes=engine.kv_cache_memory_bytes or _SHARED_GPU_CACHE_BYTES)
+        prefillers = [
+            _stage(
+                f"prefill worker {n}", "prefill", settings | {EngineOptions: engine, WorkerOptions: WorkerOptions(at)}
+            )
+            for n, at in enumerate(endpoints[counts.encoders :])
+        ]
+        if prefillers:
+            prefill = PrefillOptions(
+                (*prefill.prefill, *endpoints[counts.encoders :]), prefill.min_remote_prefill_tokens or 0
+            )
+        llm = _stage("the language service", "llm", settings | {PrefillOptions: prefill})
+        if visible and not is_pinned:
+            for encoder, gpu in zip(encoders, gpus.spread(visible, num_engine_gpus, counts.encoders), strict=True):
                 encoder.environment["CUDA_VISIBLE_DEVICES"] = gpu
-        if visible and (len(visible) <= num_ranks or device.startswith("cuda:")):
-            # The KV cache takes what is left of a GPU, so towers that share one are loaded first.
+            for index, worker in enumerate(() if engines_share else prefillers, 1):
+                worker.environment["CUDA_VISIBLE_DEVICES"] = ",".join(
+                    visible[index * engine.num_ranks :][: engine.num_ranks]
+                )
+        if visible and (len(visible) <= num_engine_gpus or is_pinned):
+            # A KV cache takes what is left of a GPU, so all else that shares one is loaded first.
             llm.needs = sockets
-        return _Supervisor(llm, encoders, url).run()
+            for worker in prefillers:
+                worker.needs = sockets[: counts.encoders]
+        return _Supervisor(llm, encoders, prefillers, url).run()
 
 
 def _stage(name: str, command: str, settings: Settings) -> _Stage:
     arguments, secrets = flags.write(settings[options_class] for options_class in COMMANDS[command].options)
     # Our own variables have been read already, and would come back wherever a flag had reset one to its default.
     inherited = {variable: text for variable, text in os.environ.items() if not variable.startswith("EPD_")}
-    tuned = settings[LaunchOptions].encoders > 0 and "OMP_WAIT_POLICY" not in inherited
+    tuned = (
+        settings[LaunchOptions].encoders + settings[LaunchOptions].prefillers > 0 and "OMP_WAIT_POLICY" not in inherited
+    )
     return _Stage(name, [command, *arguments], (_SHARED_CORES if tuned else {}) | inherited | secrets)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 @dataclass(frozen=True)
 class LaunchOptions:
     encoders: Annotated[int, "Encoder processes to start. With 0 the language service encodes locally."] = 1
+    prefillers: Annotated[int, "Prefill workers to start, each with the language service's engine flags."] = 0
 
 
 @dataclass(frozen=True)

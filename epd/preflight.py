@@ -6,6 +6,8 @@ import socket
 from encoder_service.server_options import ServerOptions
 from epd.commands import Settings
 from llm_service.encoders.options import PoolOptions
+from llm_service.parallel.hosts import torchrun_rank
+from llm_service.prefill.options import PrefillOptions, WorkerOptions
 from protocol.addresses import Address
 from protocol.errors import SetupError
 from protocol.keys import SharedKey
@@ -14,9 +16,10 @@ from protocol.options import LinkOptions
 
 def check_links(settings: Settings) -> None:
     key = SharedKey(settings[LinkOptions])
-    for text in settings.get(PoolOptions, PoolOptions()).encoder:
+    encoders = settings.get(PoolOptions, PoolOptions()).encoder
+    for text in (*encoders, *settings.get(PrefillOptions, PrefillOptions()).prefill):
         Address.parse(text)
-    if (server := settings.get(ServerOptions)) is None:
+    if (server := settings.get(ServerOptions) or settings.get(WorkerOptions)) is None or torchrun_rank():
         return
     address = key.bindable(server.bind)
     if address.port is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry
@@ -12,13 +12,27 @@ from llm_service.admission import Admission
 from llm_service.encoders.pool import EncoderPool
 from llm_service.engine.options import EngineOptions
 from llm_service.metrics import Metrics
+from llm_service.prefill.pool import PrefillPool
 from llm_service.tally import Tally as Tally
 from modeling.checkpoint import Checkpoint
 from processors.base import Processor
 from processors.layout import Prompt, Work
 from processors.options import MediaLimits
 from protocol.errors import Overloaded, RequestError, Unavailable
-from protocol.generation import Abort, Need, Output, Provide, Ready, Report, Sampling, Submit, ToEngine
+from protocol.generation import (
+    Abort,
+    Delivered,
+    Filled,
+    Need,
+    Output,
+    Provide,
+    Ready,
+    Report,
+    Reserved,
+    Sampling,
+    Submit,
+    ToEngine,
+)
 from protocol.units import MediaError
 
 log = logging.getLogger(__name__)
@@ -27,12 +41,35 @@ _SILENT_SECONDS = 30  # an engine reports after every step, and every second whe
 FROZEN = "The language model is frozen."
 
 
+@dataclass(frozen=True)
+class Export:
+    """Makes a generation a prefill for another service: its outputs are the cache's pages from `first_page` on."""
+
+    first_page: int
+    load: Callable[[Work], Awaitable[Work]]  # adds the source, which the prompt lacks
+
+
 @dataclass
 class _Generation:
     prompt: Prompt  # kept whole: after a preemption, the engine may need a unit that it first skipped
     tally: Tally
+    cache_salt: str
+    export: Export | None
     events: asyncio.Queue[Output | Exception] = field(default_factory=asyncio.Queue)
     fetches: set[asyncio.Task[None]] = field(default_factory=set)
+    transfer: asyncio.Task[None] | None = None
+
+    def start(self, fetch: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Whatever it raises, the request must end with that rather than wait for ever."""
+
+        def end(task: asyncio.Task[None]) -> None:
+            self.fetches.discard(task)
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self.events.put_nowait(error)
+
+        self.fetches.add(task := asyncio.create_task(fetch))
+        task.add_done_callback(end)
+        return task
 
 
 class LanguageService:
@@ -50,6 +87,7 @@ class LanguageService:
         self.checkpoint, self.processor, self.limits, self.registry = checkpoint, processor, limits, registry
         self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
         self._options, self._send, self._pool = options, send, pool
+        self.prefillers: PrefillPool | None = None
         self._generations: dict[str, _Generation] = {}
         self.admission = Admission(options.max_queued_requests, options.max_queued_bytes, options.request_timeout)
         self._metrics = Metrics(registry, lambda: (self.admission.num_requests, self.admission.num_bytes))
@@ -73,18 +111,27 @@ class LanguageService:
         return None
 
     async def generate(
-        self, request_id: str, prompt: Prompt, sampling: Sampling, tally: Tally, cache_salt: str = ""
+        self,
+        request_id: str,
+        prompt: Prompt,
+        sampling: Sampling,
+        tally: Tally,
+        cache_salt: str = "",
+        export: Export | None = None,
     ) -> AsyncGenerator[Output, None]:
         """Ends with an output that has a `finish_reason`, or raises. Closing it early aborts the request."""
         media_bytes = sum({work.unit.source: len(work.source) for work in prompt.work.values()}.values())
         self._check_room(prompt, sampling)
         self.admission.settle(request_id, media_bytes)
-        generation = self._generations[request_id] = _Generation(prompt, tally)
+        generation = self._generations[request_id] = _Generation(prompt, tally, cache_salt, export)
         for key in prompt.work:
             tally.count(key, "skipped")
         outcome, first_at, num_generated = "aborted", None, 0
         try:
-            self._send(Submit(request_id, prompt.token_ids, prompt.spans, sampling, cache_salt))
+            # A prompt's logprobs come from its hidden states, which a hand-over does not carry.
+            least = self.prefillers.min_tokens if self.prefillers and sampling.prompt_logprobs is None else None
+            first_page = export.first_page if export else None
+            self._send(Submit(request_id, prompt.token_ids, prompt.spans, sampling, cache_salt, least, first_page))
             while outcome == "aborted":
                 output = await generation.events.get()
                 if isinstance(output, Exception):
@@ -115,6 +162,9 @@ class LanguageService:
     async def transcribe(self, request_id: str, work: Work, tally: Tally) -> str:
         return str(await self._encode(request_id, work, tally), "utf-8", "replace")
 
+    def delivered(self, request_id: str, num_pages: int) -> None:
+        self._send(Delivered(request_id, num_pages))
+
     def on_report(self, report: Report) -> None:
         self.heard_at, self._metrics.load = time.monotonic(), report.load
         self._metrics.expert_tokens = report.expert_tokens or self._metrics.expert_tokens
@@ -124,9 +174,12 @@ class LanguageService:
                 # Stands if another request's copy serves it first.
                 generation.tally.count(need.key, "cached")
                 if not need.present:
-                    fetch = asyncio.create_task(self._provide(need, generation))
-                    generation.fetches.add(fetch)
-                    fetch.add_done_callback(generation.fetches.discard)
+                    generation.start(self._provide(need, generation))
+        for reserved in report.reservations:
+            if generation := self._generations.get(reserved.request_id):
+                if generation.transfer:  # its pages were preempted
+                    generation.transfer.cancel()
+                generation.transfer = generation.start(self._fill(reserved, generation))
         for output in report.outputs:
             if generation := self._generations.get(output.request_id):
                 generation.events.put_nowait(RequestError(output.error) if output.error else output)
@@ -150,11 +203,14 @@ class LanguageService:
             raise Overloaded(f"{len(self._generations)} requests are in progress, which is this server's limit.")
 
     async def _provide(self, need: Need, generation: _Generation) -> None:
-        try:
-            data = await self._encode(need.request_id, generation.prompt.work[need.key], generation.tally)
-            self._send(Provide(need.key, data))
-        except Exception as error:  # whatever it is, the request must end with it rather than wait for ever
-            generation.events.put_nowait(error)
+        work = generation.prompt.work[need.key]
+        work = await generation.export.load(work) if generation.export else work
+        self._send(Provide(need.key, await self._encode(need.request_id, work, generation.tally)))
+
+    async def _fill(self, reserved: Reserved, generation: _Generation) -> None:
+        assert self.prefillers
+        complete = await self.prefillers.fill(reserved, generation.prompt, generation.cache_salt, generation.tally)
+        self._send(Filled(reserved.ticket, complete))
 
     async def _encode(self, request_id: str, work: Work, tally: Tally) -> memoryview:
         try:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from protocol.generation import PageRun, Span
 from protocol.units import Fingerprint, Unit
 
 Bytes32 = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
@@ -110,5 +111,43 @@ class Failure(Message):
     bad_media: bool
 
 
+# Prefill workers. They also use `Need`, `Source`, `Cancel` and `Failure`.
+
+
+class PrefillOrder(msgspec.Struct):
+    token_ids: list[Count]
+    spans: list[Span]
+    units: list[tuple[Unit, str]]  # each with the name of its content part
+    cache_salt: str
+    first_page: Count  # the caller has those before
+
+
+class Prefill(Message):
+    """Payload: a `PrefillOrder` in msgpack, which may be too long for a header."""
+
+    job: Count
+    request_id: RequestId
+
+
+class Piece(Message):
+    """Payload: the pages. Each pool's come in order."""
+
+    job: Count
+    run: PageRun
+
+
+class Taken(Message):
+    """The answer to a `Piece`. A worker runs only so far ahead of these."""
+
+    job: Count
+    num_pages: Count
+
+
+class Prefilled(Message):
+    job: Count
+    origins: list[Literal["remote", "local", "cached", "skipped"]]  # of each unit
+    encode_wait: Seconds
+
+
 _Connection = Hello | Challenge | Proof | Welcome | Refusal | Status | Ping
-AnyMessage = _Connection | Encode | Need | Source | Cancel | Result | Failure
+AnyMessage = _Connection | Encode | Need | Source | Cancel | Result | Failure | Prefill | Piece | Taken | Prefilled

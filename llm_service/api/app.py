@@ -62,7 +62,9 @@ class _Routes:
     async def ready(self) -> Json:
         if (reason := self._service.why_not_ready()) is not None:
             raise ApiError(503, reason)
-        return {"status": "ready", "encoders": self._service.num_encoders}
+        pool = self._service.prefillers
+        workers = {"prefillers": len(pool.fleet.ready())} if pool else {}
+        return {"status": "ready", "encoders": self._service.num_encoders, **workers}
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._service.registry), media_type=CONTENT_TYPE_LATEST)

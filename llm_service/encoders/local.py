@@ -10,13 +10,13 @@ from processors.layout import Work
 from protocol.units import Encoded, Unit
 
 if TYPE_CHECKING:
-    from encoder_service.encoder import Encoder
+    from llm_service.encoders.spread import SpreadEncoder
 
 PROBE_SHARE = 0.01  # of the time, spent on finding out whether a slow local encoder is still slow
 
 
 class LocalEncoder:
-    def __init__(self, encoder: "Encoder") -> None:
+    def __init__(self, encoder: "SpreadEncoder") -> None:
         self.encoder = encoder
         self._owed: Counter[str] = Counter()  # cost, by tower
         self._paces: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=3))  # seconds per cost

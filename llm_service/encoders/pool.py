@@ -24,7 +24,7 @@ from protocol.options import LinkOptions
 from protocol.units import Encoded, Fingerprint, Unit
 
 if TYPE_CHECKING:
-    from encoder_service.encoder import Encoder
+    from llm_service.encoders.spread import SpreadEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class EncoderPool:
         options: PoolOptions,
         link: LinkOptions,
         fingerprint: Fingerprint,
-        local: "Encoder | None",
+        local: "SpreadEncoder | None",
         registry: CollectorRegistry,
         *,
         hidden_size: int | None = None,

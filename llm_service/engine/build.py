@@ -101,7 +101,7 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
     engine = Engine(
         scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu and not draft, num_stages=options.pp
     )
-    cache_format = _describe_cache(options, states, lookahead, ranks)
+    cache_format = _describe_cache(options, model, states, lookahead, ranks)
     return Built(engine, Ready(limits.max_len, sizes.vocab, cache_format, runner.pages.page_bytes))
 
 
@@ -117,13 +117,14 @@ def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) 
     return load_eagle3(Checkpoint(source), model, options.num_speculative_tokens)
 
 
-def _describe_cache(options: EngineOptions, states: list[State], lookahead: int, ranks: Ranks) -> str:
-    """Beyond the model itself, all that decides what a page's bytes mean. Shown to operators when two differ."""
+def _describe_cache(options: EngineOptions, model: Decoder, states: list[State], lookahead: int, ranks: Ranks) -> str:
+    """All that decides what a page's bytes mean. Shown to operators when two differ."""
     own = [repr((s.window, s.num_heads, s.widths, s.scales)) for s in states if isinstance(s, PagedState)]
-    layers = "".join(ranks.collect("".join(own), str)[:: ranks.tp.size])
+    stages = ranks.collect(("".join(own), "".join(block.signature() for block in model.blocks)), tuple[str, str])
+    layers = "".join("".join(texts) for texts in zip(*stages[:: ranks.tp.size], strict=True))
     draft = f", {options.speculative} x{lookahead}" if options.speculative else ""
     digest = hashlib.sha256(layers.encode()).hexdigest()[:12]
-    return f"pages of {options.block_size}, {options.kv_cache_dtype} KV{draft}, layers and scales {digest}"
+    return f"pages of {options.block_size}, {options.kv_cache_dtype} KV{draft}, weights and KV scales {digest}"
 
 
 def _warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions, limits: Limits) -> int:

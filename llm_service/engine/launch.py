@@ -13,10 +13,13 @@ from contextlib import suppress
 import msgspec
 
 from llm_service.engine.options import EngineOptions
+from llm_service.parallel.hosts import torchrun_rank
 from modeling.options import ModelOptions
 from protocol import pipe
 from protocol.errors import SetupError
 from protocol.generation import Failed, FromEngine, Ready, Report, ToEngine
+
+_READ_AHEAD_BYTES = 16 << 20  # whole pieces of a hand-over
 
 
 class Launch(msgspec.Struct):
@@ -30,19 +33,21 @@ class Launch(msgspec.Struct):
 
 class EngineProcesses:
     def __init__(self, size: int) -> None:
-        """Starts the processes, which import torch while the front gets ready. They load nothing until `start`."""
+        """Starts the processes, which import torch while the front gets ready. They load nothing until `start`.
+
+        Under torchrun, it starts this process's rank alone.
+        """
         self._folder = tempfile.TemporaryDirectory(prefix="epd-ranks-")
         self._processes: list[subprocess.Popen[bytes]] = []
         self._sockets: list[socket.socket] = []
         self._streams: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
-        defaults = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}  # loopback: the ranks are all on this machine
-        if size > 1:
-            defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // size))
-        for rank in range(size):
+        own = torchrun_rank()
+        self._ranks = range(size) if own is None else [own]
+        self._rendezvous = f"file://{self._folder.name}/rendezvous" if own is None else "env://"
+        for rank in self._ranks:
             ours, theirs = socket.socketpair()
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-            environment = defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
+            environment = _environment(rank, size) if own is None else dict(os.environ)
             environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # with -P: our own modules, whatever the folder holds
             command = [sys.executable, "-P", "-m", "llm_service.engine.process", str(theirs.fileno())]
             with theirs:
@@ -55,9 +60,9 @@ class EngineProcesses:
 
     async def start(self, model: ModelOptions, engine: EngineOptions) -> Ready:
         level = logging.getLogger("llm_service").getEffectiveLevel()
-        launch = Launch(model, engine, f"file://{self._folder.name}/rendezvous", level)
+        launch = Launch(model, engine, self._rendezvous, level)
         for connection in self._sockets:
-            self._streams.append(await asyncio.open_connection(sock=connection))
+            self._streams.append(await asyncio.open_connection(sock=connection, limit=_READ_AHEAD_BYTES))
             self._streams[-1][1].write(pipe.frame(launch))
         return (await asyncio.gather(*map(self._ready, range(len(self._streams)))))[0]
 
@@ -72,7 +77,7 @@ class EngineProcesses:
         async def relay(rank: int) -> str:
             while isinstance(report := await self._receive(rank), Report):
                 on_report(report)
-            return f"Rank {rank} of the language model has stopped."
+            return f"Rank {self._ranks[rank]} of the language model has stopped."
 
         tasks = [asyncio.create_task(relay(rank)) for rank in range(len(self._streams))]
         try:
@@ -96,11 +101,20 @@ class EngineProcesses:
             case Failed(reason):
                 raise SetupError(reason)
         raise SetupError(
-            f"Rank {rank} of the language model ended while loading. If no error stands above, the system killed it "
-            "for lack of memory: try --dtype bfloat16 or a smaller model."
+            f"Rank {self._ranks[rank]} of the language model ended while loading. If no error stands above, the system "
+            "killed it for lack of memory: try --dtype bfloat16 or a smaller model."
         )
 
     async def _receive(self, rank: int) -> FromEngine | None:
         with suppress(EOFError, ConnectionError):
             return self._decoder.decode(await pipe.receive_async(self._streams[rank][0]))
         return None
+
+
+def _environment(rank: int, size: int) -> dict[str, str]:
+    """What torchrun would set, for ranks that are all on this machine."""
+    defaults = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}  # loopback
+    if size > 1:
+        defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // size))
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    return defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}

@@ -26,7 +26,8 @@ _IDLE_SECONDS = 1.0  # between signs of life to the front and the other ranks
 
 
 def main(connection: socket.socket) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the front's to handle
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole process group, but the front's to handle
+        signal.signal(number, signal.SIG_IGN)
     launch = msgspec.msgpack.decode(pipe.receive(connection), type=Launch)
     logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {os.environ['RANK']}: %(message)s")
     logging.getLogger("llm_service").setLevel(launch.log_level)
@@ -39,7 +40,7 @@ def main(connection: socket.socket) -> int:
         connection.sendall(pipe.frame(Failed(str(error))))
         return 1
     except torch.OutOfMemoryError:
-        reason = "The model does not fit in GPU memory. Use more GPUs (--tp), or lower --max-num-batched-tokens."
+        reason = "The model does not fit in GPU memory. Use more GPUs (--tp, --pp), or lower --max-num-batched-tokens."
         connection.sendall(pipe.frame(Failed(reason)))
         return 1
     connection.sendall(pipe.frame(built.ready))
@@ -66,7 +67,9 @@ def _lead(engine: Engine, inbox: queue.SimpleQueue[ToEngine], connection: socket
             connection.sendall(pipe.frame(engine.report([], needs)))
         outputs = engine.step()
         needs = engine.take_needs() if outputs is None else []  # planning may have found a prefix gone
-        connection.sendall(pipe.frame(engine.report(outputs or [], needs)))
+        for piece in (output for output in outputs or () if output.pages):  # one to a message, so that the hops overlap
+            connection.sendall(pipe.frame(engine.report([piece], [])))
+        connection.sendall(pipe.frame(engine.report([output for output in outputs or () if not output.pages], needs)))
         if outputs is None and not needs:
             try:
                 engine.receive(inbox.get(timeout=_IDLE_SECONDS))

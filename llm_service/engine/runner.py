@@ -42,7 +42,7 @@ class Runner:
         allocate(states, shape, dtype, self._device)
         self.pages = PageStore(states, shape, ranks)
         self._tables = PageTables(shape, limits.num_seats, limits.max_len, self._device)
-        self.speculator = draft and Speculator(draft, self._tables, limits.max_step_tokens)
+        self.speculator = Speculator(draft, self._tables, limits.max_step_tokens) if draft else None
         # By seat and position: what LAST_SAMPLED stands for.
         self._tape = torch.zeros(limits.num_seats + 1, 1, dtype=torch.int32, device=self._device)
         self._tape = self.speculator.tape if self.speculator else self._tape

@@ -1,5 +1,6 @@
 """The frame that every decoder fills in: an embedding, a stack of blocks, a norm and a head."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
@@ -12,6 +13,7 @@ from llm_service.models.state import Batch, PagedState, State
 from llm_service.parallel.group import Group
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.checkpoint import Config
+from modeling.linear import Linear
 from modeling.norms import RmsNorm
 from modeling.weights import Weights
 from protocol.errors import SetupError
@@ -47,6 +49,12 @@ class Block:
         x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
         x = self.tp.sum(self.attention(x, batch))
         return self.feed(self.second_norm.add(x, residual), batch)
+
+    def signature(self) -> str:
+        """Tells one fine-tune from another, by weights that the first rank holds whole however the model is cut."""
+        first = next(part for part in vars(self.attention).values() if isinstance(part, Linear))
+        rows = self.first_norm.weight, self.second_norm.weight, first.matrix[:1].dense(self.first_norm.weight.dtype)
+        return hashlib.sha256(b"".join(row.float().cpu().numpy().tobytes() for row in rows)).hexdigest()
 
     def feed(self, x: Tensor, batch: Batch) -> Tensor:
         """The whole feed-forward layer, from every rank's term."""

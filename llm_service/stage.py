@@ -1,0 +1,136 @@
+"""What `epd llm` and `epd prefill` share: an engine, its encoders, and the watch over both, from start to exit."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, closing
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from encoder_service.options import EncoderOptions
+from llm_service.encoders.options import PoolOptions
+from llm_service.encoders.pool import EncoderPool
+from llm_service.encoders.spread import SpreadEncoder
+from llm_service.encoders.trial import DecodeTrial
+from llm_service.engine.launch import EngineProcesses
+from llm_service.engine.options import EngineOptions
+from llm_service.models.load import check_layout
+from llm_service.parallel.hosts import num_local_ranks, torchrun_rank
+from llm_service.parallel.ranks import rank_devices
+from llm_service.prefill.options import PrefillOptions
+from llm_service.prefill.pool import PrefillPool
+from llm_service.service import LanguageService
+from llm_service.watchdog import watch_engine
+from modeling.checkpoint import Checkpoint
+from modeling.device import choose_device, choose_dtype, dtype_name
+from modeling.options import ModelOptions
+from processors.base import load_processor
+from processors.options import MediaLimits
+from protocol.generation import Ready
+from protocol.options import LinkOptions
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 25  # inside the 30 that orchestrators allow by default
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    model: ModelOptions
+    engine: EngineOptions
+    pool: PoolOptions
+    link: LinkOptions
+    limits: MediaLimits
+    encoder: EncoderOptions
+    prefill: PrefillOptions
+
+
+@dataclass(frozen=True)
+class Stage:
+    service: LanguageService
+    ready: Ready
+    ranks: EngineProcesses
+    local: SpreadEncoder | None
+
+    async def supervise(self, serving: Awaitable[None], drain: Callable[[], None]) -> int:
+        """Awaits `serving`. If a rank or the local encoder dies first, calls `drain` and returns 1."""
+
+        async def watch_ranks() -> None:
+            reason = "The link to the language model broke."
+            try:
+                reason = await self.ranks.listen(self.service.on_report)
+                log.error("%s Ending its requests and exiting.", reason)
+            finally:
+                self.service.fail(reason)
+                drain()
+
+        async def watch_local() -> None:
+            while not (self.local and self.local.fault):
+                await asyncio.sleep(1)
+            log.error("%s Finishing the requests in progress and exiting.", self.local.fault)
+            drain()
+
+        watchers = [asyncio.create_task(watch_ranks()), asyncio.create_task(watch_local())]
+        watchdog = asyncio.create_task(watch_engine(self.service, self.ranks.pids))
+        await serving
+        watchdog.cancel()
+        return int(any(watcher.done() for watcher in watchers))
+
+
+def run_stage(options: StageOptions, serve: Callable[[Stage], Awaitable[int]]) -> int:
+    """Loads everything, and returns what `serve` does. Under torchrun, only rank 0 serves."""
+    signal.signal(signal.SIGTERM, _exit)  # a server takes over while it serves
+    model, engine, limits, checkpoint = options.model, options.engine, options.limits, Checkpoint(options.model)
+    check_layout(checkpoint, engine)
+    devices = rank_devices(model.device, num_local_ranks(engine))
+    dtype = dtype_name(choose_dtype(model.dtype, choose_device(model.device)))
+    if torchrun_rank():
+        with closing(EngineProcesses(engine.num_ranks)) as ranks:
+            return asyncio.run(_follow(ranks, options))
+    with ExitStack() as stack:
+        processor = load_processor(checkpoint, dtype, limits)  # may download weights
+        ranks = stack.enter_context(closing(EngineProcesses(engine.num_ranks)))
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        # Loaded before the engine, which takes for its cache whatever memory is free then.
+        local = None
+        if options.pool.local_encode:
+            local = stack.enter_context(closing(SpreadEncoder(checkpoint, devices, limits, options.encoder, registry)))
+
+        async def connect_and_serve() -> int:
+            fingerprint, trial = processor.fingerprint, DecodeTrial.for_model(model, dtype, limits)
+            width = checkpoint.config.get("text_config", checkpoint.config).get("hidden_size")
+            pool = EncoderPool(options.pool, options.link, fingerprint, local, registry, hidden_size=width, trial=trial)
+            ready = await ranks.start(model, engine)
+            service = LanguageService(checkpoint, processor, limits, engine, ready, ranks.send, pool, registry)
+            async with AsyncExitStack() as pools:
+                pools.push_async_callback(pool.close)
+                await pool.start()
+                if options.prefill.prefill:
+                    service.prefillers = PrefillPool(
+                        options.prefill, options.link, fingerprint, ready, ranks.send, registry
+                    )
+                    pools.push_async_callback(service.prefillers.fleet.close)
+                    await service.prefillers.fleet.start()
+                return await serve(Stage(service, ready, ranks, local))
+
+        return asyncio.run(connect_and_serve())
+
+
+async def _follow(ranks: EngineProcesses, options: StageOptions) -> int:
+    """Told to stop, a rank stays until rank 0 has drained its requests and gone."""
+    await ranks.start(options.model, options.engine)
+    listening, stopping = asyncio.create_task(ranks.listen(lambda _: None)), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    await asyncio.wait([listening, asyncio.create_task(stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([listening], timeout=DRAIN_SECONDS + 2)
+    if not stopping.is_set():
+        log.error("The language model's group has broken up. Exiting, so that it can be restarted.")
+    return int(not stopping.is_set())
+
+
+def _exit(*_: object) -> None:
+    raise SystemExit(0)
