@@ -31,16 +31,16 @@ def isolate(module: str) -> bool:
 
 
 class FarSide:
-    """A second namespace behind a veth pair. Commands that start with `prefix` run in it, at the address `host`."""
+    """Another namespace behind a veth pair. Commands that start with `prefix` run in it, at the address `host`."""
 
-    host = "10.0.0.2"
-
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, number: int) -> None:
         self.prefix = ("nsenter", f"--net=/proc/{pid}/ns/net")
-        _run("ip", "link", "add", "near", "type", "veth", "peer", "name", "far", "netns", str(pid))
-        _run("ip", "address", "add", "10.0.0.1/30", "dev", "near")
-        _run("ip", "link", "set", "near", "up")
+        self.host, self.near_host, self.near_link = f"10.0.{number}.2", f"10.0.{number}.1", f"near{number}"
+        _run("ip", "link", "add", self.near_link, "type", "veth", "peer", "name", "far", "netns", str(pid))
+        _run("ip", "address", "add", f"{self.near_host}/30", "dev", self.near_link)
+        _run("ip", "link", "set", self.near_link, "up")
         _run(*self.prefix, "ip", "address", "add", f"{self.host}/30", "dev", "far")
+        _run(*self.prefix, "ip", "link", "set", "lo", "up")
         self.set_link("up")
 
     def set_link(self, state: str) -> None:
@@ -49,13 +49,13 @@ class FarSide:
 
 
 @contextlib.contextmanager
-def far_side() -> Iterator[FarSide]:
+def far_side(number: int = 0) -> Iterator[FarSide]:
     """Only after `isolate`."""
     assert os.environ.get(_MARK)
     command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]  # holds the namespace until its input closes
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout and holder.stdout.readline()
-        yield FarSide(holder.pid)
+        yield FarSide(holder.pid, number)
 
 
 @contextlib.asynccontextmanager

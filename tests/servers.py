@@ -15,12 +15,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.ports import free_port
 
@@ -57,6 +58,12 @@ class Server:
             return False
         return response.is_success and (encoders is None or response.json()["encoders"] == encoders)
 
+    def metric(self, name, **labels):
+        """Summed over the labels that are not given."""
+        families = text_string_to_metric_families(httpx.get(f"{self.http_url}/metrics", trust_env=False).text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
     def wait_until(self, condition, seconds=START_SECONDS):
         deadline = time.monotonic() + seconds
         while not condition():
@@ -83,35 +90,38 @@ def serve(model, *flags, port=None, env=None, wait=True):
 
 
 @contextlib.contextmanager
-def llm(model, *flags, encoders=(), port=None, env=None, wait=True, prefix=()):
+def llm(model, *flags, encoders=(), port=None, env=None, wait=True, prefix=(), runner=()):
     """Also waits until `encoders` are connected. Name one that is down with an `--encoder` flag instead."""
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     flags = [f"--port={port}", *(f"--encoder={encoder.url}" for encoder in encoders), *flags]
-    with _run("llm", model, flags, env, url, url, prefix) as server:
+    with _run("llm", model, flags, env, url, url, prefix, runner) as server:
         if wait:
             server.wait_until(lambda: server.is_ready(len(encoders) or None))
         yield server
 
 
 @contextlib.contextmanager
-def encoder(model, *flags, port=None, env=None, wait=True, prefix=(), host="127.0.0.1"):
+def encoder(model, *flags, port=None, env=None, wait=True, prefix=(), host="127.0.0.1", command="encoder"):
     """`prefix` is a command that runs the server in its own process, such as `taskset` or `nsenter`."""
     url, metrics_port = f"tcp://{host}:{port or free_port()}", free_port()
     flags = [f"--bind={url}", f"--metrics-port={metrics_port}", *flags]
-    with _run("encoder", model, flags, env, url, f"http://{host}:{metrics_port}", prefix) as server:
+    with _run(command, model, flags, env, url, f"http://{host}:{metrics_port}", prefix) as server:
         if wait:
             server.wait_until(server.is_ready)
         yield server
 
 
+prefiller = partial(encoder, command="prefill")
+
+
 @contextlib.contextmanager
-def _run(command, model, flags, env, url, http_url, prefix=()):
+def _run(command, model, flags, env, url, http_url, prefix=(), runner=()):
     # The interpreter is for the kernel tests; a server takes the path that its users get.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("EPD_") and k != "TRITON_INTERPRET"}
     with tempfile.TemporaryDirectory(prefix="epd-test-") as folder, open(Path(folder) / "log", "wb") as log:
         process = subprocess.Popen(
-            [*prefix, sys.executable, "-m", "epd", command, str(model), *map(str, flags)],
+            [*prefix, sys.executable, *runner, "-m", "epd", command, str(model), *map(str, flags)],
             cwd=ROOT,
             env=inherited | {"OMP_NUM_THREADS": "1", "TMPDIR": folder} | (env or {}),
             stdin=subprocess.DEVNULL,

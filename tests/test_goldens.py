@@ -5,9 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests import goldens, servers
 
@@ -16,11 +14,6 @@ EXACT = "--dtype=float32"
 SMALL = ["--max-num-batched-tokens=19", "--block-size=4", "--max-num-seqs=19"]
 CROWD, LONG = 19, 32
 CACHE_BYTES = {"mimo": 640 * 400 * 5 // 3, "kimi": 960 * 528}  # at TP 1: 400 and 528 tokens
-
-
-def metric(server, name):
-    text = httpx.get(f"{server.http_url}/metrics", trust_env=False).text
-    return sum(s.value for family in text_string_to_metric_families(text) for s in family.samples if s.name == name)
 
 
 def ask(server, case, max_tokens=8, n=1, **extra):
@@ -71,9 +64,9 @@ def test_every_way_of_serving(family, tp):
                 assert total([hit], "skipped") == sum(alone.epd["units"].values())
 
                 if where == "remote":
-                    preemptions = metric(server, "epd_preemptions_total")
+                    preemptions = server.metric("epd_preemptions_total")
                     crowd = ask(server, case, LONG, CROWD, cache_salt=f"{where} {case.name}")
-                    assert metric(server, "epd_preemptions_total") > preemptions
+                    assert server.metric("epd_preemptions_total") > preemptions
                     assert [choice.token_ids for choice in crowd.choices] == [alone.choices[0].token_ids] * CROWD
 
             batch = ask_together(server, cases, cache_salt=where)
@@ -82,5 +75,7 @@ def test_every_way_of_serving(family, tp):
             if where == "remote":
                 os.kill(encoder.pid, signal.SIGKILL)
                 server.wait_until(lambda: server.is_ready(encoders=0))
-        server.wait_until(lambda: metric(server, "epd_kv_pages_in_use") == 0, seconds=10)
-        assert metric(server, "epd_embedding_bytes_in_use") == metric(server, "epd_media_bytes_in_use") == 0
+        assert all(server.metric("epd_local_units_total", rank=str(rank)) for rank in range(tp))
+        assert server.metric("epd_expert_tokens_total", expert="0") > 0
+        server.wait_until(lambda: server.metric("epd_kv_pages_in_use") == 0, seconds=10)
+        assert server.metric("epd_embedding_bytes_in_use") == server.metric("epd_media_bytes_in_use") == 0

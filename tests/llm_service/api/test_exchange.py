@@ -34,7 +34,7 @@ HANG = object()
 
 
 class ScriptedService:
-    max_model_len, vocab_size = 512, 768
+    max_model_len, vocab_size, prefillers = 512, 768, None
 
     def __init__(self):
         self.checkpoint = Checkpoint(ModelOptions(str(KIMI)))
