@@ -47,6 +47,7 @@ def decoding(kind: str) -> Iterator[None]:
 def surely_longer(data: bytes, stream: Stream, seconds: float, max_pixels: int) -> bool:
     """Spares reading a long file to refuse it. A header proves nothing, so its claim is checked at the file's end."""
     stated, start = (stream.container.duration or 0) / av.time_base, stream.start_time or 0  # type: ignore[attr-defined]
+    stated = stated or seconds + 60  # a live recording states none, and is looked at just past the limit
     if stated <= seconds or not (tick := stream.time_base):
         return False
     with open_container(data, stream.type, max_pixels) as container, suppress(av.FFmpegError):  # seeking may fail

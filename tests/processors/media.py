@@ -71,10 +71,10 @@ def make_sound(format, codec, channels, layout="mono", rate=48_000, muxer=None):
     return buffer.getvalue()
 
 
-def repeat(data, times, format="mp4"):
+def repeat(data, times, format="mp4", muxer=None):
     """A long file at no cost in encoding: the first stream's packets, again and again."""
     buffer = io.BytesIO()
-    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format=format) as container:
+    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format=format, options=muxer) as container:
         stream = container.add_stream_from_template(source.streams[0])
         packets = [packet for packet in source.demux(source.streams[0]) if packet.size]
         length = sum(packet.duration for packet in packets)

@@ -163,9 +163,9 @@ def test_planning_copies_no_packet():
         assert all(packet.obj is data for _, packet in probe_video(data, LIMITS).packets)
 
 
-@pytest.mark.parametrize("format", ["mp4", "matroska"])
-def test_a_long_video_is_refused_without_being_read(format, monkeypatch):
-    data = repeat(make_video("mp4", "libx264", count=10, rate=1), 800, format)
+@pytest.mark.parametrize(("format", "muxer"), [("mp4", None), ("matroska", None), ("matroska", {"live": "1"})])
+def test_a_long_video_is_refused_without_being_read(format, muxer, monkeypatch):
+    data = repeat(make_video("mp4", "libx264", count=10, rate=1), 800, format, muxer)
     monkeypatch.delattr("processors.video.read_packets")
     with pytest.raises(MediaError, match="--max-video-seconds"):
         probe_video(data, LIMITS)
