@@ -3,6 +3,8 @@
 import base64
 from typing import Literal
 
+import av
+import numpy as np
 import openai
 import pytest
 import torch
@@ -33,7 +35,7 @@ def ask(server, kind, file, question, **details):
         temperature=0,
         extra_body={"return_token_ids": True},
     )
-    assert response.epd["units"]["remote"] > 0 and response.epd["units"]["local"] == 0
+    assert server.metric("epd_pool_units_total", where="local") == 0 < sum(response.epd["units"].values())
     return response
 
 
@@ -41,9 +43,22 @@ def test_a_photo(server):
     assert "cat" in ask(server, "image", "photos/cat.jpg", "What animal is this?").choices[0].message.content.lower()
 
 
-def test_a_video(server):
-    answer = ask(server, "video", "clip.mp4", "What word is shown first?").choices[0].message.content
-    assert "one" in answer.lower()
+@pytest.fixture(scope="module")
+def oracle():
+    return AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+
+
+def test_a_video(server, oracle):
+    assert "FOUR" in ask(server, "video", "clip.mp4", "What word is shown last?").choices[0].message.content
+    # This small model gets the first word wrong, and does so in transformers too. The default model gets it right.
+    response = ask(server, "video", "clip.mp4", "What word is shown first?")
+    with av.open(MEDIA / "clip.mp4") as clip:
+        frames = [frame.to_image() for frame in clip.decode(video=0)]
+    squares = [frames[index].resize((512, 512), Image.Resampling.LANCZOS) for index in (0, 39, 79, 119)]
+    pixels = SmolVLMImageProcessorPil.from_pretrained(SMOLVLM)(squares, do_resize=False, do_image_splitting=False)
+    inputs = {"input_ids": [response.prompt_token_ids], "pixel_values": np.array(pixels["pixel_values"])}
+    expected = oracle.generate(**{name: torch.tensor(value) for name, value in inputs.items()}, max_new_tokens=32)
+    assert response.prompt_token_ids + response.choices[0].token_ids == expected[0].tolist()
 
 
 def test_speech(server):
@@ -52,7 +67,7 @@ def test_speech(server):
     assert "yellow" in response.choices[0].message.content.lower()
 
 
-def test_high_detail_gives_transformers_tokens(server):
+def test_high_detail_gives_transformers_tokens(server, oracle):
     question = "Describe this image."
     response = ask(server, "image", "photos/cat.jpg", question, detail="high")
     tokenizer = AutoTokenizer.from_pretrained(SMOLVLM)
@@ -60,8 +75,7 @@ def test_high_detail_gives_transformers_tokens(server):
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     inputs = processor(text=text, images=[Image.open(MEDIA / "photos/cat.jpg")], return_tensors="pt")
-    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    expected = model.generate(**inputs, max_new_tokens=32, do_sample=False, use_cache=True)[0].tolist()
+    expected = oracle.generate(**inputs, max_new_tokens=32, do_sample=False, use_cache=True)[0].tolist()
     assert response.prompt_token_ids == inputs["input_ids"][0].tolist()
     assert response.prompt_token_ids + response.choices[0].token_ids == expected
 
