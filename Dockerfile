@@ -17,11 +17,7 @@ RUN python3 -m venv /opt/epd && cd /src \
         > requirements.txt \
     && pip install -c constraints.txt -r requirements.txt
 
-# librosa compiles for a long time at its first import. Do that here, for any CPU, so that no new replica has to.
-ENV NUMBA_CACHE_DIR=/opt/numba NUMBA_CPU_NAME=generic
-RUN useradd --uid 10001 --create-home epd \
-    && install -d -o epd /cache /run/epd \
-    && python -c "import librosa.filters" && chown -R epd /opt/numba
+RUN useradd --uid 10001 --create-home epd && install -d -o epd /cache /run/epd
 
 COPY . /src
 RUN pip install --no-deps /src

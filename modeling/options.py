@@ -19,3 +19,4 @@ class ModelOptions:
     speech_to_text: Annotated[
         str, "The Whisper model that transcribes for a model with no audio tower; none refuses audio."
     ] = "openai/whisper-base"
+    vision_fp8: Annotated[bool, "Run MiMo's vision tower in FP8: faster, and slightly different embeddings."] = False

@@ -26,6 +26,8 @@ def take_fingerprint(
         model += ", dummy weights"
     else:
         model += f", towers {_digest([_sample(checkpoint, *where) for where in tensors.items()])}"
+    if checkpoint.options.vision_fp8:
+        model += ", --vision-fp8"
     preprocessing = f"version {RECIPE_VERSION}, settings {_digest(settings)}"
     if transcribes:
         speech = checkpoint.options.speech_to_text

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from modeling.checkpoint import Checkpoint
+from modeling.device import is_hopper
 from protocol.errors import SetupError
 from protocol.units import TowerName
 
@@ -23,8 +24,21 @@ class Tower(Protocol):
         """Media of about this cost, for warming up and for measuring memory."""
 
 
+def warm_up(tower: Tower, batch_cost: int) -> None:
+    """Compiles the kernels and captures the graphs, then loads those that cuBLAS picks for smaller batches."""
+    while batch_cost >= 1:
+        unit_cost = min(batch_cost, tower.max_cost)
+        tower([tower.blank(unit_cost)] * -(-batch_cost // unit_cost))
+        batch_cost = batch_cost * 2 // 3 if batch_cost > 16 else 0
+
+
 def load_towers(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> dict[TowerName, Tower]:
     family = checkpoint.family
+    if checkpoint.options.vision_fp8:
+        if family.name != "mimo":
+            raise SetupError(f"--vision-fp8 is only for MiMo's vision tower, which {checkpoint.name} does not have.")
+        if dtype != torch.bfloat16 or not (is_hopper(device) or device.type == "meta"):
+            raise SetupError("--vision-fp8 needs a Hopper GPU (H100 or H200) and --dtype bfloat16.")
     try:
         return {name: family.tower_class(name)(checkpoint, device, dtype) for name in family.towers}
     except KeyError as error:

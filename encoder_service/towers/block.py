@@ -1,11 +1,12 @@
 """The pre-norm transformer block that every tower stacks, over the packed rows of a whole batch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from encoder_service.towers.dense import Activation, Fp8Norm, Rows, dense, in_fp8
 from modeling.kernels.activation import silu_gate
 from modeling.kernels.tower_attention import Packing, tower_attention
 from modeling.kernels.tower_rotary import rotate
@@ -16,14 +17,10 @@ from modeling.weights import Weights
 Norm = LayerNorm | RmsNorm
 
 
-def gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
-
-
 @dataclass(frozen=True)
 class Mlp:
     up: Linear
-    activation: Callable[[Tensor], Tensor]
+    activation: Activation
     down: Linear
 
     @classmethod
@@ -32,7 +29,7 @@ class Mlp:
         weights: Weights,
         width: int,
         inner: int,
-        activation: Callable[[Tensor], Tensor],
+        activation: Activation,
         names: tuple[str, str] = ("fc1", "fc2"),
     ) -> "Mlp":
         up = Linear.read(weights / names[0], inner, width, bias=True)
@@ -49,8 +46,8 @@ class Mlp:
         up = Linear.read(weights / 0, inner, width, bias=bias)
         return cls(up, F.gelu, Linear.read(weights / 2, num_outputs, inner, bias=bias))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+    def __call__(self, x: Rows) -> Tensor:
+        return dense(dense(x, self.up, self.activation), self.down)
 
 
 @dataclass(frozen=True)
@@ -63,14 +60,14 @@ class Attention:
     sinks: Tensor | None = None
     reordered: bool = False  # whether those distances are counted in the packing's other order
 
-    def __call__(self, x: Tensor, packing: Packing, turns: Tensor | None) -> Tensor:
-        heads = self.qkv(x).unflatten(1, (-1, self.out.matrix.num_inputs // self.num_heads))
+    def __call__(self, x: Rows, packing: Packing, turns: Tensor | None) -> Tensor:
+        heads = dense(x, self.qkv).unflatten(1, (-1, self.out.matrix.num_inputs // self.num_heads))
         num_kv_heads = (heads.shape[1] - self.num_heads) // 2
         if turns is not None:
             rotate(heads[:, :-num_kv_heads], turns)
         q, k, v = heads.split([self.num_heads, num_kv_heads, num_kv_heads], 1)
         mixed = tower_attention(q, k, v, packing, self.before, self.after, self.sinks, self.reordered)
-        return self.out(mixed.flatten(1))
+        return dense(mixed.flatten(1), self.out)
 
 
 def read_qkv(weights: Weights, num_outputs: int, width: int, *, key_bias: bool = True) -> Linear:
@@ -80,10 +77,18 @@ def read_qkv(weights: Weights, num_outputs: int, width: int, *, key_bias: bool =
 
 @dataclass(frozen=True)
 class Block:
-    norm1: Norm
+    norm1: Norm | Fp8Norm
     attention: Attention
-    norm2: Norm
+    norm2: Norm | Fp8Norm
     mlp: Mlp
+
+    def in_fp8(self) -> "Block":
+        def before(layer: Linear, norm: Norm | Fp8Norm) -> Norm | Fp8Norm:
+            return Fp8Norm(norm) if layer.matrix.format == "fp8" and isinstance(norm, RmsNorm) else norm
+
+        attention = replace(self.attention, qkv=in_fp8(self.attention.qkv), out=in_fp8(self.attention.out))
+        mlp = replace(self.mlp, up=in_fp8(self.mlp.up), down=in_fp8(self.mlp.down))
+        return Block(before(attention.qkv, self.norm1), attention, before(mlp.up, self.norm2), mlp)
 
 
 def run_blocks(blocks: Sequence[Block], x: Tensor, packing: Packing, turns: Tensor | None = None) -> Tensor:

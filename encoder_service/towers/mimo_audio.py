@@ -10,7 +10,8 @@ from torch import Tensor
 
 from encoder_service.towers.block import Attention, Block, Mlp, read_qkv, run_blocks
 from encoder_service.towers.convolution import Convolution
-from encoder_service.towers.mel import Mel
+from encoder_service.towers.graphs import Graphed, Stack
+from encoder_service.towers.mel import Mel, mel_filters
 from encoder_service.towers.patches import upload
 from encoder_service.towers.whisper import read_block
 from modeling.checkpoint import Checkpoint, Config
@@ -28,26 +29,19 @@ _RMS_EPS = 1e-6
 class MimoAudio:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         config, sound = checkpoint.config["audio_config"], checkpoint.config["processor_config"]
-        self.device, self.max_cost = device, config["audio_segment_size"]
-        self.mel = Mel(
-            device,
-            sound["audio_hop_length"],
-            sound["audio_window_size"],
-            sr=sound["audio_sampling_rate"],
-            n_fft=sound["audio_nfft"],
-            n_mels=sound["audio_n_mels"],
-            fmin=sound["audio_fmin"],
-            fmax=sound["audio_fmax"],
-            htk=True,
-            norm=None,
-        )
+        self.device, self.max_frames, self.stride = device, config["audio_segment_size"], sound["audio_stride_size"]
+        self.max_cost = -(-self.max_frames // self.stride)
+        rate, points = sound["audio_sampling_rate"], sound["audio_nfft"]
+        low, high = sound["audio_fmin"], sound["audio_fmax"] or rate / 2
+        filters = mel_filters(rate, points, sound["audio_n_mels"], low, high, slaney=False)
+        self.mel = Mel(device, points, sound["audio_hop_length"], sound["audio_window_size"], filters)
         with open_weights(checkpoint, device, dtype, owns=r"encoder\.", folder="audio_tokenizer/") as weights:
             self.tokenizer = AudioTokenizer(weights / "encoder", checkpoint.json("audio_tokenizer/config.json"))
         with open_weights(checkpoint, device, dtype, owns=r"(audio_encoder|speech_embeddings)\.") as weights:
             self.encoder = AudioEncoder(weights, config)
 
     def blank(self, cost: int) -> Samples:
-        return Samples(np.zeros((cost - 1) * self.mel.hop + self.mel.num_points, np.float32))
+        return Samples(np.zeros(self.mel.num_samples(min(cost * self.stride, self.max_frames)), np.float32))
 
     def __call__(self, batch: Sequence[Samples]) -> Sequence[Tensor]:
         mels = [self.log_mel(samples) for samples in batch]
@@ -56,20 +50,25 @@ class MimoAudio:
 
     def log_mel(self, samples: Samples) -> Tensor:
         """float32 [frames, bands]."""
-        return self.mel(upload(samples.values, self.device), power=1, center=False).clamp(min=1e-7).log().T
+        values = upload(samples.values, self.device)
+        num_frames = 1 + (len(values) - self.mel.num_points) // self.mel.hop
+        if values.is_cuda:  # cuFFT would plan anew for every length
+            values = F.pad(values, (0, self.mel.num_samples(self.max_frames) - len(values)))
+        return self.mel(values, power=1, center=False)[:, :num_frames].clamp(min=1e-7).log().T
 
 
 class AudioTokenizer:
     def __init__(self, weights: Weights, config: Config) -> None:
         width, kernel, num_heads = config["d_model"], config["kernel_size"], config["encoder_attention_heads"]
-        self.dtype, self.skip, self.pool = weights.dtype, config["encoder_skip_layer_id"], config["avg_pooler"]
+        self.dtype, skip, self.pool = weights.dtype, config["encoder_skip_layer_id"], config["avg_pooler"]
         self.conv1 = Convolution(weights / "conv1", (width, config["n_mels"], kernel), 1, 1)
         self.conv2 = Convolution(weights / "conv2", (width, width, kernel), config["stride_size"], 1)
         self.frequencies = frequencies(width // num_heads, config["rope_theta"], weights.device)
-        self.blocks = [
+        blocks = [
             read_block(weights / "layers" / i, width, config["encoder_ffn_dim"], num_heads, *_reach(config, i))
             for i in range(config["encoder_layers"])
         ]
+        self.early, self.late = Stack(blocks[:skip], weights.device), Stack(blocks[skip:], weights.device)
         self.norm = LayerNorm(weights / "layer_norm", width, _LAYER_NORM_EPS)
         self.down = Convolution(weights / "down_sample_layer.0", (width, width, self.pool), self.pool, 0, bias=False)
         self.down_norm = LayerNorm(weights / "down_sample_norm", width, _LAYER_NORM_EPS)
@@ -78,6 +77,7 @@ class AudioTokenizer:
             for i, size in enumerate(config["codebook_size"])
         ]
         self.squares = [codebook.square().sum(1) for codebook in self.codebooks]
+        self._quantise = Graphed(self._write_codes)
         weights.skip(r"quantizer\.vq\.layers\.\d+\._codebook\.(embed_avg|cluster_size|inited)$")  # training state
 
     def features(self, mels: Sequence[Tensor], padded_endings: Sequence[bool]) -> tuple[Tensor, ...]:
@@ -89,8 +89,8 @@ class AudioTokenizer:
         x, lengths = torch.cat(segments), [len(segment) for segment in segments]
         packing = Packing.of(lengths, x.device)
         angles = turns(upload(np.concatenate([np.arange(length) for length in lengths]), x.device), self.frequencies)
-        early = run_blocks(self.blocks[: self.skip], x, packing, angles).clone()
-        x = self.norm.add(early, run_blocks(self.blocks[self.skip :], x, packing, angles))
+        early = self.early(x, packing, angles).clone()
+        x = self.norm.add(early, self.late(x, packing, angles))
 
         pieces = []
         for rows, padded in zip(x.split(lengths), padded_endings, strict=True):
@@ -101,11 +101,14 @@ class AudioTokenizer:
 
     def quantise(self, features: Tensor) -> Tensor:
         """int64 [rows, codebooks]: each codebook's nearest entry to what the earlier ones left over."""
+        return self._quantise(features.new_empty(len(features), len(self.codebooks), dtype=torch.int64), features)
+
+    def _write_codes(self, out: Tensor, features: Tensor) -> None:
         residual, codes = features.float(), []
         for codebook, squares in zip(self.codebooks, self.squares, strict=True):
             codes.append(torch.addmm(squares, residual, codebook.T, alpha=-2).argmin(1))
             residual = residual - codebook[codes[-1]]
-        return torch.stack(codes, 1)
+        torch.stack(codes, 1, out=out)
 
 
 def _reach(config: Config, layer: int) -> tuple[int | None, int | None]:
@@ -130,19 +133,22 @@ class AudioEncoder:
         self.norm = RmsNorm(local / "norm", width, _RMS_EPS) if config.get("add_post_norm", True) else None
         rates = frequencies(config["input_local_head_dim"], config["rope_theta"], weights.device)
         self.turns = turns(torch.arange(self.group, device=weights.device), rates)
+        self._run = Graphed(self._run_blocks)
         projection, joined = weights / "audio_encoder.projection.mlp", width * self.group
         self.projector = Mlp.read_projector(projection, joined, 4 * joined, config["out_hidden_size"], bias=False)
 
     def __call__(self, segments: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each segment's codes to its [tokens, hidden]. The last row is repeated to fill the last group."""
         pieces = [piece for codes in segments for piece in (codes, codes[-1].expand(-len(codes) % self.group, -1))]
-        x = self.table[torch.cat(pieces)[:, : len(self.offsets)] + self.offsets].sum(1)
-        num_groups = len(x) // self.group
-        x = run_blocks(
-            self.blocks, x, Packing.of([self.group] * num_groups, x.device), self.turns.repeat(num_groups, 1)
-        )
+        x = self._run(self.table[torch.cat(pieces)[:, : len(self.offsets)] + self.offsets].sum(1))
         x = x if self.norm is None else self.norm(x)
-        return self.projector(x.view(num_groups, -1)).split([-(-len(codes) // self.group) for codes in segments])
+        counts = [-(-len(codes) // self.group) for codes in segments]
+        return self.projector(x.view(sum(counts), -1)).split(counts)
+
+    def _run_blocks(self, x: Tensor) -> None:
+        places = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device)
+        packing = Packing((self.group,) * (len(x) // self.group), places[:: self.group].contiguous())
+        run_blocks(self.blocks, x, packing, self.turns[places[:-1] % self.group])
 
 
 def _local_block(weights: Weights, config: Config) -> Block:
@@ -151,7 +157,8 @@ def _local_block(weights: Weights, config: Config) -> Block:
     qkv, out = read_qkv(weights / "self_attn", inner, width), Linear.read(weights / "self_attn.o_proj", width, inner)
     return Block(
         RmsNorm(weights / "input_layernorm", width, _RMS_EPS),
-        Attention(qkv, out, num_heads, after=None if config.get("input_full_attention", True) else 0),
+        # The reach behind is the whole group. Stating it gets the kernel's small tiles.
+        Attention(qkv, out, num_heads, config["group_size"], None if config.get("input_full_attention", True) else 0),
         RmsNorm(weights / "post_attention_layernorm", width, _RMS_EPS),
         Mlp.read_gated(weights / "mlp", width, config["input_local_intermediate_size"], bias=False),
     )

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from encoder_service.towers.block import Attention, Block, Mlp, Norm, run_blocks
+from encoder_service.towers.block import Attention, Block, Mlp, Norm
+from encoder_service.towers.graphs import Stack
 from encoder_service.towers.patches import Patcher, upload
 from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
@@ -36,7 +37,8 @@ class MimoVit:
             self.patcher = Patcher(weights, settings, size, cell, depth=depth, resize=True)
             kernel = tower.read("patch_embed.proj.weight", [width, 3, depth, size, size])
             self.embed = Linear(Matrix("plain", kernel.transpose(1, 2).flatten(1)))
-            self.blocks = [_block(tower / "blocks" / i, config, i) for i in range(config["depth"])]
+            blocks = (_block(tower / "blocks" / i, config, i) for i in range(config["depth"]))
+            self.stack = Stack([block.in_fp8() if checkpoint.options.vision_fp8 else block for block in blocks], device)
             self.norm = _merger_norm(tower / "merger.ln_q", config)
             merged = width * cell**2
             self.merger = Mlp.read_projector(
@@ -60,7 +62,7 @@ class MimoVit:
         ]
         packing = Packing.of(lengths, x.device, upload(np.concatenate(order, axis=None), x.device))
 
-        x = self.norm(run_blocks(self.blocks, x, packing, torch.cat((angles.cos(), angles.sin()), 1)))
+        x = self.norm(self.stack(x, packing, torch.cat((angles.cos(), angles.sin()), 1)))
         return self.merger(x.view(len(x) // cell**2, -1)).split([length // cell**2 for length in lengths])
 
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from encoder_service.towers.block import Attention, Block, Mlp, gelu_tanh, run_blocks
+from encoder_service.towers.block import Attention, Block, Mlp
+from encoder_service.towers.dense import gelu_tanh
+from encoder_service.towers.graphs import Stack
 from encoder_service.towers.patches import Patcher, read_projection, upload
 from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
@@ -40,7 +42,9 @@ class MoonVit:
             self.embed = read_projection(tower / "patch_embed.proj", width, size)
             shape = config["init_pos_emb_height"], config["init_pos_emb_width"], width
             self.table = tower.read("patch_embed.pos_emb.weight", shape, dtype=torch.float32)
-            self.blocks = [_block(tower / "encoder.blocks" / i, config) for i in range(config["vt_num_hidden_layers"])]
+            self.identities = [torch.eye(side, device=device)[None, None] for side in shape[:2]]
+            depth = config["vt_num_hidden_layers"]
+            self.stack = Stack([_block(tower / "encoder.blocks" / i, config) for i in range(depth)], device)
             self.norm = LayerNorm(tower / "encoder.final_layernorm", width, _EPS)
             self.pre_norm = LayerNorm(projector / "pre_norm", width, config.get("projector_ln_eps", _EPS))
             merged = width * cell**2
@@ -62,18 +66,21 @@ class MoonVit:
         coordinates = np.concatenate([np.tile(self.patcher.coordinates(*grid[1:]), (grid[0], 1)) for grid in grids])
         # Pairs of channels turn by the column and by the row alternately.
         angles = (upload(coordinates[:, ::-1], x.device)[:, None] * self.frequencies[:, None]).flatten(1)
-        x = run_blocks(self.blocks, x, Packing.of(lengths, x.device), torch.cat((angles.cos(), angles.sin()), 1))
+        x = self.stack(x, Packing.of(lengths, x.device), torch.cat((angles.cos(), angles.sin()), 1))
 
-        units = zip(self.norm(x).split(lengths), grids, strict=True)
-        x = self.pre_norm(torch.cat([unit.unflatten(0, (grid[0], -1)).mean(0) for unit, grid in units]))
+        x = self.norm(x)
+        if any(frames > 1 for frames, _, _ in grids):
+            units = zip(x.split(lengths), grids, strict=True)
+            x = torch.cat([unit.unflatten(0, (grid[0], -1)).mean(0) for unit, grid in units])
+        x = self.pre_norm(x)
         counts = [rows * columns // merged for _, rows, columns in grids]
         return self.projector(x.view(len(x) // merged, -1)).split(counts)
 
     def _positions(self, rows: int, columns: int) -> Tensor:
         """The table resized bicubically, as one product an axis: torch's own resize is slow over so many channels."""
         down, across = (
-            F.interpolate(torch.eye(old, device=self.table.device)[None, None], (new, old), mode="bicubic")[0, 0]
-            for old, new in zip(self.table.shape[:2], (rows, columns), strict=True)
+            F.interpolate(identity, (new, identity.shape[-1]), mode="bicubic")[0, 0]
+            for identity, new in zip(self.identities, (rows, columns), strict=True)
         )
         grid, cell = across @ torch.tensordot(down, self.table, 1), self.patcher.cell
         return grid.reshape(rows // cell, cell, columns // cell, cell, -1).transpose(1, 2).flatten(0, 3)

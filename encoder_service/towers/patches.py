@@ -13,6 +13,8 @@ from modeling.matrix import Matrix
 from modeling.weights import Weights
 from processors.inputs import Pixels
 
+_MAX_PINNED_BYTES = 64 << 20  # torch keeps pinned memory for good, so a rare giant is not worth it
+
 
 class Patcher:
     """`depth` frames make one patch; a still image stands for all of them. Without `resize`, frames are padded."""
@@ -57,5 +59,13 @@ def read_projection(weights: Weights, width: int, size: int) -> Linear:
     return Linear(matrix, weights.read("bias", [width]))
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device, non_blocking=True)
+def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Does not wait for the GPU, as a copy from pageable memory would."""
+    if isinstance(array, Tensor):
+        return array.to(device)
+    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    if device.type == "cpu" or tensor.nbytes > _MAX_PINNED_BYTES:
+        return tensor.to(device)
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    np.copyto(pinned.numpy(), array)  # on this thread alone, where torch would wake all of its own
+    return pinned.to(device, non_blocking=True)

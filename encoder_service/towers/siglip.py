@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from encoder_service.towers.block import Attention, Block, Mlp, gelu_tanh, read_qkv, run_blocks
+from encoder_service.towers.block import Attention, Block, Mlp, read_qkv
+from encoder_service.towers.dense import gelu_tanh
+from encoder_service.towers.graphs import Stack
 from encoder_service.towers.patches import Patcher, read_projection
 from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
@@ -44,7 +46,8 @@ class Siglip:
             self.embed = read_projection(tower / "embeddings.patch_embedding", width, size)
             table = tower.read("embeddings.position_embedding.weight", [side * side, width])
             self.positions = table[self.patcher.coordinates(side, side) @ (side, 1)]
-            self.blocks = [_block(tower / "encoder.layers" / i, config) for i in range(config["num_hidden_layers"])]
+            depth = config["num_hidden_layers"]
+            self.stack = Stack([_block(tower / "encoder.layers" / i, config) for i in range(depth)], device)
             self.norm = LayerNorm(tower / "post_layernorm", width, config["layer_norm_eps"])
             hidden = checkpoint.config["text_config"].get("hidden_size", 4096)
             self.connector = Linear.read(weights / "model.connector.modality_projection.proj", hidden, width * cell**2)
@@ -55,7 +58,7 @@ class Siglip:
     def __call__(self, batch: Sequence[Pixels]) -> Sequence[Tensor]:
         x = self.embed(self.patcher(batch))
         x.view(len(batch), *self.positions.shape).add_(self.positions)
-        x = self.norm(run_blocks(self.blocks, x, Packing.of([self.max_cost] * len(batch), x.device)))
+        x = self.norm(self.stack(x, Packing.of([self.max_cost] * len(batch), x.device)))
         return self.connector(x.view(-1, self.connector.matrix.num_inputs)).chunk(len(batch))
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from encoder_service.towers.block import Attention, Block, Mlp, read_qkv, run_blocks
 from encoder_service.towers.convolution import Convolution
-from encoder_service.towers.mel import Mel
+from encoder_service.towers.dense import dense
+from encoder_service.towers.mel import Mel, mel_filters
 from encoder_service.towers.patches import upload
 from modeling.checkpoint import Checkpoint
 from modeling.kernels.tower_attention import Packing
@@ -65,7 +66,7 @@ class _DecoderLayer:
     def step(self, x: Tensor, position: int, cache: _Cache) -> Tensor:
         """One token, [1, width]."""
         block = self.block
-        qkv = self._heads(block.attention.qkv(block.norm1(x)))
+        qkv = self._heads(dense(block.norm1(x), block.attention.qkv))
         cache.text[..., position : position + 1, :] = qkv[1:]
         x = x + block.attention.out(_attend(qkv[0], cache.text[..., : position + 1, :]))
         x = x + self.out(_attend(self._heads(self.q(self.norm(x)))[0], cache.sound))
@@ -92,7 +93,8 @@ class Whisper:
         self.no_timestamps = self.tokenizer.get_vocab()["<|notimestamps|>"]
         self.num_samples = sound["chunk_length"] * sound["sampling_rate"]
         width, bands, points = config["d_model"], config["num_mel_bins"], sound["n_fft"]
-        self.mel = Mel(device, sound["hop_length"], points, sr=sound["sampling_rate"], n_fft=points, n_mels=bands)
+        filters = mel_filters(sound["sampling_rate"], points, bands, 0, sound["sampling_rate"] / 2, slaney=True)
+        self.mel = Mel(device, points, sound["hop_length"], points, filters)
         with open_weights(checkpoint, device, dtype) as weights:
             encoder, decoder = weights / "model.encoder", weights / "model.decoder"
             self.conv1 = Convolution(encoder / "conv1", (width, bands, 3), 1, 1)

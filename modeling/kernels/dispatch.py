@@ -31,5 +31,8 @@ class kernel(Generic[P, R]):
         return cast(Callable[P, R], getattr(module, self.twin.__name__))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        use_triton = _FORCED == "triton" if _FORCED else cast(Tensor, args[0]).is_cuda
-        return (self.triton if use_triton else self.twin)(*args, **kwargs)
+        return (self.triton if uses_triton(cast(Tensor, args[0])) else self.twin)(*args, **kwargs)
+
+
+def uses_triton(x: Tensor) -> bool:
+    return _FORCED == "triton" if _FORCED else x.is_cuda

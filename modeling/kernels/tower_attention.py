@@ -10,6 +10,7 @@ from torch import Tensor
 
 from modeling.kernels.dispatch import kernel
 
+_FULL_ROWS = 1024  # queries in one product
 _BAND_ROWS = 128  # queries under one mask
 
 
@@ -21,7 +22,8 @@ class Packing:
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, order: Tensor | None = None) -> "Packing":
-        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        pinned = torch.device(device).type == "cuda"
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, pin_memory=pinned)
         return cls(tuple(lengths), starts.to(device, non_blocking=True), order)
 
 
@@ -51,13 +53,22 @@ def tower_attention(
         stop = start + length * len(list(run))
         qs, ks, vs = (x[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
         if before is None and after is None and sinks is None:
-            part = F.scaled_dot_product_attention(qs, ks, vs)
+            part = _full(qs, ks, vs)
         else:
             part = _banded(qs, ks, vs, length if before is None else before, length if after is None else after, sinks)
         parts.append(part.transpose(1, 2).flatten(0, 1))
         start = stop
     out = parts[0] if len(parts) == 1 else torch.cat(parts)
     return torch.empty_like(out).index_copy_(0, order, out) if isinstance(order, Tensor) else out
+
+
+def _full(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """[sequences, heads, length, size]. Without AMX, torch's fused kernel gains nothing from bfloat16; products do."""
+    if not q.is_cpu or q.dtype != torch.bfloat16 or q.shape[2] < _FULL_ROWS // 4 or torch.cpu._is_amx_tile_supported():
+        return F.scaled_dot_product_attention(q, k, v)
+    heads = zip(*(x.flatten(0, 1).contiguous() for x in (q * q.shape[-1] ** -0.5, k, v)), strict=True)
+    parts = [(rows @ keys.T).softmax(-1) @ values for head, keys, values in heads for rows in head.split(_FULL_ROWS)]
+    return torch.cat(parts).view(q.shape)
 
 
 def _banded(q: Tensor, k: Tensor, v: Tensor, before: int, after: int, sinks: Tensor | None) -> Tensor:

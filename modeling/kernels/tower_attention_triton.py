@@ -1,4 +1,7 @@
-"""Flash attention over packed sequences. A program takes one block of one sequence's queries, for one head."""
+"""Flash attention over packed sequences. A program takes a few places of one sequence, for the heads of one key.
+
+Only `packing.starts` tells the kernel of the lengths, so one compilation and one CUDA graph serve any of them.
+"""
 
 import math
 
@@ -13,11 +16,20 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _rows(
-    order: tl.tensor, start: tl.tensor, places: tl.tensor, length: tl.tensor, REORDERED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+def _find_sequence(starts: tl.tensor, num_sequences: tl.tensor, block: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """Sequence i has the blocks from starts[i] // PLACES + i on, which is enough of them wherever it starts."""
+    low, high = 0, num_sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) // PLACES + middle <= block
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
+def _rows(order: tl.tensor, start: tl.tensor, places: tl.tensor, length: tl.tensor) -> tl.tensor:
     """The rows at these places, counted from the sequence's first."""
-    if REORDERED:
+    if order is not None:
         return tl.load(order + start + places, places < length, other=start) - start
     else:
         return places
@@ -25,75 +37,91 @@ def _rows(
 
 @triton.jit
 def _load(
-    base: tl.tensor, rows: tl.tensor, valid: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr,
-    SIZE: tl.constexpr,
+    heads: tl.tensor, valid: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    channels = FIRST + tl.arange(0, COUNT)
-    return tl.load(base + rows[:, None] * STRIDE + channels, valid[:, None] & (channels < SIZE), other=0.0)
+    channels = FIRST + tl.arange(0, COUNT)[None, :]
+    if MASKED:
+        return tl.load(heads[:, None] + channels, valid[:, None] & (channels < SIZE), other=0.0)
+    else:
+        return tl.load(heads[:, None] + channels, channels < SIZE, other=0.0)
 
 
-@triton.jit(do_not_specialize=["num_blocks"])
+@triton.jit(do_not_specialize=["num_sequences"])
 def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, starts: tl.tensor, order: tl.tensor, sinks: tl.tensor,
-    num_blocks: tl.tensor, Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr,
+    num_sequences: tl.tensor, Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr,
     V_ROW: tl.constexpr, V_HEAD: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, SCALE: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
-    REORDERED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    PLACES: tl.constexpr, SHARING: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence, first, head = tl.program_id(0) // num_blocks, tl.program_id(0) % num_blocks * QUERIES, tl.program_id(1)
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # under a causal mask the last ones take longest
+    sequence = _find_sequence(starts, num_sequences, block, PLACES)
     start = tl.load(starts + sequence)
     length = tl.load(starts + sequence + 1) - start
+    first = (block - start // PLACES - sequence) * PLACES
     if first >= length:
         return
-    q += start.to(tl.int64) * Q_ROW + head * Q_HEAD
-    k += start.to(tl.int64) * K_ROW + head // GROUP * K_HEAD
-    v += start.to(tl.int64) * V_ROW + head // GROUP * V_HEAD
-    out += (start.to(tl.int64) * HEADS + head) * SIZE
+    QUERIES: tl.constexpr = PLACES * SHARING
+    places = first + tl.arange(0, QUERIES) // SHARING
+    heads, kv_head = tl.program_id(1) * SHARING + tl.arange(0, QUERIES) % SHARING, tl.program_id(1) * SHARING // GROUP
+    rows, valid = start.to(tl.int64) + _rows(order, start, places, length), places < length
+    q += rows * Q_ROW + heads * Q_HEAD
+    k += start.to(tl.int64) * K_ROW + kv_head * K_HEAD
+    v += start.to(tl.int64) * V_ROW + kv_head * V_HEAD
 
-    places = first + tl.arange(0, QUERIES)
-    rows, valid = _rows(order, start, places, length, REORDERED), places < length
-    q_main, main = _load(q, rows, valid, Q_ROW, 0, MAIN, SIZE), tl.zeros([QUERIES, MAIN], tl.float32)
+    q_main, main = _load(q, valid, 0, MAIN, SIZE, True), tl.zeros([QUERIES, MAIN], tl.float32)
     if REST > 0:
-        q_rest, rest = _load(q, rows, valid, Q_ROW, MAIN, REST, SIZE), tl.zeros([QUERIES, REST], tl.float32)
+        q_rest, rest = _load(q, valid, MAIN, REST, SIZE, True), tl.zeros([QUERIES, REST], tl.float32)
     # Scores are in base 2. The peak starts finite, because a block of keys may lie wholly outside a row's band.
     peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     if sinks is not None:
-        peak = tl.zeros([QUERIES], tl.float32) + tl.load(sinks + head).to(tl.float32) * _LOG2_E
+        peak = tl.load(sinks + heads).to(tl.float32) * _LOG2_E
         total += 1.0
 
-    low, high = 0, length
+    # Every query sees the keys below `low`, if it has no limit behind it. Only those from there on need a mask.
+    low, high = length // KEYS * KEYS, length
+    if AFTER is not None:
+        low, high = tl.minimum(length, first + AFTER + 1) // KEYS * KEYS, tl.minimum(length, first + PLACES + AFTER)
     if BEFORE is not None:
         low = tl.maximum(0, first - BEFORE)
-    if AFTER is not None:
-        high = tl.minimum(length, first + QUERIES + AFTER)
-    for offset in range(low, high, KEYS):
-        seen = offset + tl.arange(0, KEYS)
-        keys, present = _rows(order, start, seen, length, REORDERED), seen < length
-        scores = tl.dot(q_main, _load(k, keys, present, K_ROW, 0, MAIN, SIZE).T, input_precision="ieee")
-        if REST > 0:
-            scores = tl.dot(q_rest, _load(k, keys, present, K_ROW, MAIN, REST, SIZE).T, scores, input_precision="ieee")
-        visible = present[None, :]
-        if BEFORE is not None:
-            visible = visible & (places[:, None] - seen[None, :] <= BEFORE)
-        if AFTER is not None:
-            visible = visible & (seen[None, :] - places[:, None] <= AFTER)
-        scores = tl.where(visible, scores * SCALE, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(shares, 1)
-        values = _load(v, keys, present, V_ROW, 0, MAIN, SIZE)
-        shares = shares.to(values.dtype)
-        main = tl.dot(shares, values, main * decay[:, None], input_precision="ieee")
-        if REST > 0:
-            more = _load(v, keys, present, V_ROW, MAIN, REST, SIZE)
-            rest = tl.dot(shares, more, rest * decay[:, None], input_precision="ieee")
+    for MASKED in tl.static_range(0 if BEFORE is None else 1, 2):
+        for offset in tl.range(
+            low if MASKED else 0, high if MASKED else low, KEYS, num_stages=1 if MASKED and BEFORE is None else None
+        ):
+            seen = offset + tl.arange(0, KEYS)
+            keys, present = _rows(order, start, seen, length), seen < length
+            k_main = _load(k + keys * K_ROW, present, 0, MAIN, SIZE, MASKED)
+            scores = tl.dot(q_main, k_main.T, input_precision="ieee")
+            if REST > 0:
+                k_rest = _load(k + keys * K_ROW, present, MAIN, REST, SIZE, MASKED)
+                scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
+            if MASKED:
+                visible = present[None, :]
+                if AFTER is not None:
+                    visible = seen[None, :] <= tl.minimum(places + AFTER, length - 1)[:, None]
+                if BEFORE is not None:
+                    visible = visible & (seen[None, :] >= (places - BEFORE)[:, None])
+                scores = tl.where(visible, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            shares, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+            peak, total = new_peak, total * decay + tl.sum(shares, 1)
+            shares = shares.to(q_main.dtype)
+            main *= decay[:, None]
+            v_main = _load(v + keys * V_ROW, present, 0, MAIN, SIZE, MASKED)
+            if REST > 0:
+                rest *= decay[:, None]
+                v_rest = _load(v + keys * V_ROW, present, MAIN, REST, SIZE, MASKED)
+            main = tl.dot(shares, v_main, main, input_precision="ieee")
+            if REST > 0:
+                rest = tl.dot(shares, v_rest, rest, input_precision="ieee")
 
-    total = tl.where(valid, total, 1.0)[:, None]
-    targets, channels = out + rows[:, None] * (HEADS * SIZE), tl.arange(0, MAIN)
-    tl.store(targets + channels, main / total, valid[:, None] & (channels < SIZE))
+    share = 1 / tl.where(valid, total, 1.0)[:, None]
+    targets, channels = (out + (rows * HEADS + heads) * SIZE)[:, None], tl.arange(0, MAIN)
+    tl.store(targets + channels, main * share, valid[:, None] & (channels < SIZE))
     if REST > 0:
         last = MAIN + tl.arange(0, REST)
-        tl.store(targets + last, rest / total, valid[:, None] & (last < SIZE))
+        tl.store(targets + last, rest * share, valid[:, None] & (last < SIZE))
 
 
 def tower_attention(
@@ -110,20 +138,22 @@ def tower_attention(
     # A block's width is a power of two, so a head of 72 is multiplied as 64 + 16 rather than as 128.
     main = max(16, 1 << (size.bit_length() - 1))
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    # Nothing that is compiled in depends on the lengths.
+    registers = None
     if q.dtype == torch.float32:
         queries, keys, warps, stages = 32, 32, 4, 2
     elif before is None:
         queries, keys, warps, stages = 128, 64, 8, 3
+        registers = 128 if size <= 80 else None  # so that two programs share a core, and hide each other's softmax
     else:
-        queries, keys, warps, stages = 64, 64, 4, 2
+        queries, keys, warps, stages = (64, 64, 4, 2) if reordered else (64, 32, 4, 3)
+    group = num_heads // k.shape[1]
+    sharing = math.gcd(group, 8)
+    places, num_sequences = queries // sharing, len(packing.starts) - 1
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    order = packing.order if reordered else None
-    num_blocks = triton.cdiv(max(packing.lengths), queries)
-    _attend[num_blocks * len(packing.lengths), num_heads](
-        q, k, v, out, packing.starts, order, sinks, num_blocks,
-        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], num_heads, num_heads // k.shape[1],
+    _attend[len(q) // places + num_sequences, num_heads // sharing](
+        q, k, v, out, packing.starts, packing.order if reordered else None, sinks, num_sequences,
+        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], num_heads, group,
         size, main, rest, size**-0.5 * _LOG2_E.value,
-        before, after, order is not None, queries, keys, num_warps=warps, num_stages=stages,
+        before, after, places, sharing, keys, num_warps=warps, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
     return out

@@ -25,4 +25,5 @@ def _rotate(
 def rotate(x: Tensor, turns: Tensor) -> None:
     num_heads, half = x.shape[1], x.shape[2] // 2
     blocks = triton.next_power_of_2(num_heads), triton.next_power_of_2(half)
-    _rotate[(len(x),)](x, turns, *x.stride()[:2], turns.stride(0), num_heads, half, *blocks)
+    warps = min(max(blocks[0] * blocks[1] // 256, 1), 4)
+    _rotate[(len(x),)](x, turns, *x.stride()[:2], turns.stride(0), num_heads, half, *blocks, num_warps=warps)

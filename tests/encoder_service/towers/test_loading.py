@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from encoder_service.towers.base import load_towers
+from processors.base import load_processor
+from processors.options import MediaLimits
 from protocol.errors import SetupError
 from tests.encoder_service.towers.loading import open_checkpoint
 from tests.paths import KIMI, MIMO_CHECKPOINT
@@ -27,6 +29,18 @@ def test_only_the_towers_shards_are_needed(tmp_path, device):
 def test_a_tensor_that_does_not_fit_is_named(model, change, named, device):
     with pytest.raises(SetupError, match=named):
         load_towers(open_checkpoint(model, hf_overrides=json.dumps(change)), device, torch.float32)
+
+
+@pytest.mark.parametrize(("model", "named"), [(KIMI, "only for MiMo"), (MIMO_CHECKPOINT, "needs a Hopper GPU")])
+def test_fp8_is_refused_where_it_cannot_run(model, named):
+    with pytest.raises(SetupError, match=named):
+        load_towers(open_checkpoint(model, vision_fp8=True), torch.device("cpu"), torch.bfloat16)
+
+
+def test_an_fp8_encoder_pairs_only_with_an_fp8_language_service():
+    checkpoints = (open_checkpoint(MIMO_CHECKPOINT, vision_fp8=fp8) for fp8 in (False, True))
+    exact, fast = (load_processor(checkpoint, "bfloat16", MediaLimits()).fingerprint for checkpoint in checkpoints)
+    assert exact != fast
 
 
 @pytest.mark.parametrize(("name", "hidden"), [("mimo-v2.5", 4096), ("kimi-k2.5", 7168)])

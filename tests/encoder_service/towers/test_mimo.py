@@ -100,3 +100,10 @@ def test_bfloat16_stays_near_golden(device):
             relative_error(audio.encoder([expected(name, "codes").to(device)]), expected(name, "audio_embeds")) < 0.02
         )
         assert all(rows.dtype == torch.bfloat16 for rows in audio(segments))
+
+
+def test_fp8_stays_near_golden(device):
+    """e4m3 keeps four bits fewer than bfloat16, so it may move 16 times as far as the reference's bfloat16 did."""
+    vit = load_tower(MimoVit, open_checkpoint(MIMO_CHECKPOINT, vision_fp8=True), device, "bfloat16")
+    for name in having("visual_embeds"):
+        assert 0.02 < relative_error(vit(media(name, "vision")), expected(name, "visual_embeds")) < 0.16

@@ -8,7 +8,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from modeling.kernels.patchify import patchify
 from modeling.kernels.tower_attention import Packing, tower_attention
+from modeling.kernels.tower_linear import fp8_linear, gated_linear, quantise_rows
 from modeling.kernels.tower_rotary import rotate
+from tests.modeling.kernels.twins import assert_rows_close, needs_gpu, on_gpu
 
 pytest.importorskip("triton")
 
@@ -17,6 +19,7 @@ REACH = {
     "full": {},
     "banded": {"before": 6, "after": 6, "sinks": True},
     "wide band, reordered": {"before": 64, "after": 64, "sinks": True, "reordered": True},
+    "behind": {"before": 4},
     "causal": {"after": 0},
     "causal window": {"before": 5, "after": 0},
 }
@@ -47,6 +50,50 @@ def test_attention_matches_twin(reach, size, device, dtype):
     torch.testing.assert_close(tower_attention.triton(**case).float(), expected, **TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize(("reach", "size"), [("full", 72), ("wide band, reordered", 64)])
+def test_attention_reads_no_padding(reach, size, device, dtype):
+    """As in a graph: the last rows belong to no sequence, and the last sequences are empty."""
+    case = attention_case([37, 9], size, REACH[reach], device, dtype, heads=(4, 1, 1))
+    expected = tower_attention.twin(**case | {name: case[name].float() for name in "qkv"})
+    padded = {name: torch.cat((case[name], case[name][:18] * torch.nan)) for name in "qkv"}
+    padded["packing"] = Packing.of([37, 9, 0, 0], device, case["packing"].order)
+    torch.testing.assert_close(tower_attention.triton(**case | padded)[:46].float(), expected, **TOLERANCE[dtype])
+
+
+def linear_case(num_rows, num_outputs, num_inputs, device):
+    half = torch.bfloat16 if device.type == "cuda" else torch.float16
+    x, weight = (torch.randn(count, num_inputs).to(device, half) for count in (num_rows, num_outputs))
+    return x, weight * num_inputs**-0.5, torch.randn(num_outputs).to(device, half)
+
+
+@pytest.mark.parametrize("shape", [(1100, 272, 80), (3, 20, 12), on_gpu((3001, 9216, 1280))])
+def test_gated_linear_matches_twin(shape, device):
+    x, weight, bias = linear_case(*shape, device)
+    expected = gated_linear.twin(x.float(), weight.float(), bias.float())
+    assert_rows_close(gated_linear.triton(x, weight, bias).float(), expected, 0.01)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("shape", "gated"), [((3001, 9216, 1280), True), ((130, 1280, 4608), False)])
+def test_fp8_linear_matches_twin(shape, gated, device):
+    x, weight, bias = linear_case(*shape, device)
+    case = *quantise_rows.twin(x), *quantise_rows.twin(weight), bias, gated
+    assert_rows_close(fp8_linear.triton(*case), fp8_linear.twin(*case), 0.01)
+
+
+@needs_gpu
+@pytest.mark.parametrize("with_norm", [False, True])
+def test_quantised_rows_keep_three_bits_of_each_value(with_norm, device):
+    x, residual = (torch.randn(2, 5, 1280) * torch.logspace(-2, 3, 5)[:, None]).to(device, torch.bfloat16)
+    gains, total = torch.rand_like(x[0]) + 0.5, x + residual
+    expected = torch.rms_norm(total.float(), [1280], gains.float(), 1e-6) if with_norm else x.float()
+    for run in quantise_rows.twin, quantise_rows.triton:
+        values, scales = run(x, stream := residual.clone(), gains, 1e-6) if with_norm else run(x)
+        assert (values.float().abs().amax(1) == 448).all()
+        torch.testing.assert_close(values.float(), expected / scales[:, None], rtol=2**-4, atol=2**-9)
+        assert not with_norm or stream.equal(total)
+
+
 @pytest.mark.parametrize("reach", REACH)
 def test_attention_twin_matches_a_dense_mask(reach):
     torch.manual_seed(0)
@@ -61,6 +108,12 @@ def test_attention_twin_matches_a_dense_mask(reach):
     sinks = 0 if case["sinks"] is None else case["sinks"].exp()[:, None, None]
     expected = torch.einsum("hij,jhc->ihc", shares / (shares.sum(-1, keepdim=True) + sinks), v)
     torch.testing.assert_close(tower_attention.twin(**case), expected.float(), **TOLERANCE[torch.float32])
+
+
+def test_attention_twin_in_bfloat16_stays_near_float32():
+    case = attention_case([1100, 300, 300, 7], 24, {}, "cpu", torch.bfloat16)
+    expected = tower_attention.twin(**case | {name: case[name].float() for name in "qkv"})
+    assert_rows_close(tower_attention.twin(**case).float(), expected, 0.03)
 
 
 @pytest.mark.parametrize("reach", ["full", "wide band, reordered"])
