@@ -1,4 +1,4 @@
-"""Moves units from bytes to results: decode threads feed one tower thread, in batches that cross requests."""
+"""Moves units from bytes to results: decode threads feed the tower threads, in batches that cross requests."""
 
 import logging
 import threading
@@ -28,7 +28,7 @@ class _Job:
 
 
 class Batcher:
-    """A job stands in `_undecoded`, is with a decode thread, stands in `_decoded`, then is with the tower thread.
+    """A job stands in `_undecoded`, is with a decode thread, stands in `_decoded`, then is with a tower thread.
 
     One lock guards all state. Futures are completed outside it, because their callbacks may come back in.
     """
@@ -42,17 +42,20 @@ class Batcher:
         num_threads: int,
         batch_cost: int,
         max_decoded_bytes: int,
+        num_tower_threads: int = 1,
+        num_batches_ahead: int = 2,
     ) -> None:
         self.queued_cost = 0
         self.decoded_bytes = 0  # passes its limit by at most one unit a decode thread
         self._decode, self._encode, self._cache = decode, encode, cache
         self._batch_cost, self._max_decoded_bytes = batch_cost, max_decoded_bytes
+        self._cost_ahead = num_batches_ahead * batch_cost
         self._jobs: dict[bytes, _Job] = {}
         self._undecoded, self._decoded = FairQueue(), FairQueue()
         self._closed = False
         self._lock = threading.RLock()
         self._can_decode, self._can_encode = threading.Condition(self._lock), threading.Condition(self._lock)
-        steps = [("tower", self._encode_next), *[("decode", self._decode_next)] * num_threads]
+        steps = [("tower", self._encode_next)] * num_tower_threads + [("decode", self._decode_next)] * num_threads
         self._threads = [threading.Thread(target=self._repeat, args=[s], name=name, daemon=True) for name, s in steps]
         for thread in self._threads:
             thread.start()
@@ -97,8 +100,8 @@ class Batcher:
         with self._lock:
             unit = None
             if self.decoded_bytes < self._max_decoded_bytes:
-                # An owner gets two batches ahead of the tower at most, which leaves room for a newcomer.
-                unit = self._undecoded.pop(among=lambda owner: self._decoded.cost(owner) < 2 * self._batch_cost)
+                # An owner gets only a few batches ahead of the tower, which leaves room for a newcomer.
+                unit = self._undecoded.pop(among=lambda owner: self._decoded.cost(owner) < self._cost_ahead)
             if unit is None:
                 if not self._closed:
                     self._can_decode.wait()

@@ -3,8 +3,9 @@
 import logging
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from encoder_service.batcher import Batcher, Media, Outcome
 from encoder_service.cache import EmbeddingCache
+from encoder_service.jpeg import GpuJpegs
+from encoder_service.nvdec import GpuVideo
 from encoder_service.options import EncoderOptions
-from encoder_service.towers.base import Tower, load_towers
+from encoder_service.towers.base import Tower, load_towers, warm_up
 from encoder_service.towers.whisper import Whisper
 from modeling.checkpoint import Checkpoint
 from modeling.device import choose_device, choose_dtype, dtype_name
@@ -47,16 +50,21 @@ class Encoder:
         self.fault: str | None = None  # once set, only a new process can encode
         self._model = checkpoint.options
         self._whisper: Whisper | None = None
-        self._whisper_lock = threading.Lock()
+        self._whisper_lock, self._launch_lock = threading.Lock(), threading.Lock()
 
         on_gpu = self.device.type == "cuda"
-        num_threads = options.media_threads or min(16, os.cpu_count() or 1)
+        self._stream, self._downloads = (torch.cuda.Stream(self.device) if on_gpu else None for _ in range(2))
+        self._jpegs: GpuJpegs | None = None
+        # The units of a clip wait for one decoder, so it takes more threads than cores to feed a GPU with video.
+        num_threads = options.media_threads or min(16, os.cpu_count() or 1) * (2 if on_gpu else 1)
         batch_cost = options.encoder_batch_cost or (16384 if on_gpu else 1024)
         if fallback:
             num_threads, batch_cost = min(num_threads, _FALLBACK_THREADS), min(batch_cost, _FALLBACK_BATCH_COST)
         elif self.processor.transcribes and checkpoint.name == DEFAULT_MODEL:
             self._load_whisper()
-        if on_gpu:
+        if self._stream is not None:
+            if not fallback:  # whose GPU memory is fixed at the start
+                self._start_gpu_decoders(self._stream, options, limits)
             self._warm_up(batch_cost, reserve=fallback)
         self._batcher = Batcher(
             self._decode,
@@ -65,6 +73,8 @@ class Encoder:
             num_threads=num_threads,
             batch_cost=batch_cost,
             max_decoded_bytes=options.decoded_media_mb * _MIB,
+            num_tower_threads=2 if on_gpu and not fallback else 1,
+            num_batches_ahead=8 if on_gpu else 2,  # a GPU would empty two while a clip is being decoded
         )
 
     @property
@@ -86,6 +96,12 @@ class Encoder:
     def close(self) -> None:
         self._batcher.close()
 
+    def _start_gpu_decoders(self, stream: torch.cuda.Stream, options: EncoderOptions, limits: MediaLimits) -> None:
+        if options.gpu_jpeg and self.dtype != torch.float32:  # which promises the reference's own pixels
+            self._jpegs = GpuJpegs.start(stream, limits)
+        if options.gpu_video:
+            self.processor.video_accelerator = GpuVideo(self.device, limits)
+
     def _decode(self, unit: Unit, source: bytes) -> Media:
         if unit.tower == "speech" and self.processor.transcribes:
             # On a decode thread, so that the tower thread keeps working during the download.
@@ -96,6 +112,8 @@ class Encoder:
                 raise Unavailable("The speech-to-text model could not be loaded; the log says why.") from None
         elif unit.tower not in self.towers:
             raise MediaError(f"This model has no {unit.tower} tower.")
+        if self._jpegs and (pixels := self._jpegs.load(self.processor.read_recipe(unit), source)):
+            return pixels
         return self.processor.load(unit, source)
 
     def _encode_and_check(self, units: list[Unit], media: list[Any]) -> list[Outcome]:
@@ -110,27 +128,50 @@ class Encoder:
             raise
 
     def _encode(self, units: list[Unit], media: list[Any]) -> list[Outcome]:
-        with torch.inference_mode(), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+        """While one thread waits for its batch and hands it out, the other queues the next behind it on the GPU."""
+        stream = self._downloads
+        with self._launch_lock, self._computing():
             if (name := units[0].tower) == "speech":
                 return [memoryview(text.encode()) for text in self._load_whisper()(media)]
-            return [_download(unit, rows) for unit, rows in zip(units, self.towers[name](media), strict=True)]
+            results = copies = self.towers[name](media)  # `results` keeps the GPU's memory until the copies are made
+            if stream is not None:
+                stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(stream):
+                    copies = [rows.to("cpu", non_blocking=True) for rows in results]
+                arrival = stream.record_event(torch.cuda.Event(blocking=True))
+        if stream is not None:
+            arrival.synchronize()
+        return [_outcome(unit, rows) for unit, rows in zip(units, copies, strict=True)]
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with torch.inference_mode():
+            if self._stream is None:
+                yield
+            else:
+                with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                    yield
 
     def _load_whisper(self) -> Whisper:
         with self._whisper_lock:
             if self._whisper is None:
                 options = replace(self._model, model=self._model.speech_to_text, revision=None, hf_overrides=None)
                 self._whisper = Whisper(Checkpoint(options), self.device, self.dtype)
+                if self._stream is not None:
+                    torch.cuda.default_stream(self.device).synchronize()
             return self._whisper
 
     def _warm_up(self, batch_cost: int, *, reserve: bool) -> None:
-        """Compiles the kernels. To reserve, runs the largest work and leaves that much in torch's allocator."""
+        """To reserve, runs the largest work and leaves that much in torch's allocator."""
         towers: list[Tower] = list(self.towers.values())
+        torch.cuda.synchronize(self.device)  # the weights were made on the default stream
         try:
-            with torch.inference_mode(), torch.cuda.device(self.device):
+            with self._computing():
                 torch.cuda.reset_peak_memory_stats()
                 for tower in towers:
-                    unit_cost = tower.max_cost if reserve else min(tower.max_cost, 1024)
-                    tower([tower.blank(unit_cost)] * (-(-batch_cost // unit_cost) if reserve else 1))
+                    warm_up(tower, batch_cost)
+                    if reserve:
+                        tower([tower.blank(tower.max_cost)])
                 if self._whisper is not None:
                     self._whisper.warm_up()
                 if reserve:
@@ -144,8 +185,8 @@ class Encoder:
             raise SetupError(f"{self.device} has too little free memory to run the towers. {advice}") from None
 
 
-def _download(unit: Unit, rows: Tensor) -> Outcome:
+def _outcome(unit: Unit, rows: Tensor) -> Outcome:
     if len(rows) != unit.num_rows:
         return MediaError(f"The media decoded to {len(rows)} embedding rows, but its header implied {unit.num_rows}.")
-    # A copy even on a CPU: a view would keep the whole batch alive in the cache.
-    return rows.to("cpu", copy=True).flatten().view(torch.uint8).numpy().data
+    # A copy: a view would keep pinned memory, or on a CPU the whole batch, alive in the cache.
+    return rows.flatten().view(torch.uint8).numpy().copy().data

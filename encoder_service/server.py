@@ -1,6 +1,7 @@
 """An `Encoder` behind a socket. This thread only moves messages; the encoder's own threads do the work."""
 
 import asyncio
+import gc
 import logging
 import signal
 import time
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 def serve(encoder: "Encoder", options: ServerOptions, link: LinkOptions) -> None:
     """Blocks until SIGINT, or until SIGTERM and the end of the accepted work. The caller closes the encoder."""
+    gc.freeze()  # a full collection of torch's objects would stop every thread for a tenth of a second
     asyncio.run(Server(encoder, options, link).run())
     if encoder.fault:
         raise SystemExit(f"{encoder.fault} Exiting, so that the encoder can be restarted.")

@@ -10,7 +10,7 @@ from PIL import Image
 
 from modeling.checkpoint import Checkpoint
 from processors.audio import Wave, decode_recording, split_at_pauses
-from processors.clip import ClipReader
+from processors.clip import Accelerator, ClipReader
 from processors.fingerprint import take_fingerprint
 from processors.image import check_size, decode_image
 from processors.inputs import Pixels, Samples
@@ -47,6 +47,7 @@ class Processor:
         self.markers = markers or {}  # what the chat template writes for each modality that the model takes
         self.transcribes = "audio" not in self.markers and checkpoint.options.speech_to_text != "none"
         self.fingerprint: Fingerprint = take_fingerprint(checkpoint, dtype, settings, tensors or {}, self.transcribes)
+        self.video_accelerator: Accelerator | None = None  # an encoder with a GPU may set it
         self._plans = Memo[Layout](256, 1 << 30, lambda layout: sum(map(len, layout.sources.values())))
         self._canvases = Memo[Image.Image](8, 128 << 20, lambda image: 4 * image.width * image.height)
         self._readers = Memo[ClipReader](4, 2 << 30, lambda reader: reader.num_bytes)
@@ -83,8 +84,8 @@ class Processor:
         layout = self._plans.get(("speech", self._name(data)), compute)
         return [(rows.unit, layout.sources[rows.unit.source]) for rows in layout.pieces if isinstance(rows, Rows)]
 
-    def load(self, unit: Unit, source: bytes) -> Pixels | Samples:
-        """Costly. The unit may come from another machine, so it is checked before anything is decoded."""
+    def read_recipe(self, unit: Unit) -> Recipe:
+        """The unit may come from another machine, so it is checked before anything is decoded."""
         try:
             recipe: Recipe = msgspec.msgpack.decode(unit.recipe, type=Recipe)
         except msgspec.DecodeError:
@@ -93,6 +94,11 @@ class Processor:
             self._check_picture(recipe)
         if unit != self._unit(unit.source, recipe):
             raise MediaError("The unit does not match its recipe.")
+        return recipe
+
+    def load(self, unit: Unit, source: bytes) -> Pixels | Samples:
+        """Costly."""
+        recipe = self.read_recipe(unit)
         if isinstance(recipe, Sound):
             if len(source) != 4 * recipe.num_samples:
                 raise MediaError("The unit does not match its source.")
@@ -177,7 +183,7 @@ class Processor:
         if not fits:
             raise MediaError("The unit's recipe is out of bounds.")
 
-    def _draw(self, recipe: Picture, name: bytes, source: bytes) -> list[Image.Image]:
+    def _draw(self, recipe: Picture, name: bytes, source: bytes) -> list[Image.Image | np.ndarray]:
         def resize(image: Image.Image) -> Image.Image:
             for size in recipe.resizes:
                 image = image if image.size == size else image.resize(size, recipe.resample)
@@ -187,7 +193,9 @@ class Processor:
             return resize(decode_image(source, recipe.alpha, self.limits))
 
         if recipe.frames:
-            reader = self._readers.get(name, lambda: ClipReader(source, self.limits))
+            reader = self._readers.get(name, lambda: ClipReader(source, self.limits, self.video_accelerator))
+            if not recipe.resizes:
+                return list(reader.read_arrays(recipe.frames, recipe.alpha))
             return [resize(image) for image in reader.read(recipe.frames, recipe.alpha)]
         if recipe.tile:
             canvas = self._canvases.get((name, recipe.alpha, recipe.resizes, recipe.resample), still)

@@ -18,9 +18,13 @@ STEPS = 52  # puts a knot on every fifth 8-bit value
 Light = NDArray[np.floating]
 
 
+def is_standard(primaries: int, transfer: int) -> bool:
+    return primaries not in TO_SRGB and transfer not in (PQ, HLG)
+
+
 def to_standard(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
     """`image` is RGB or RGBA."""
-    if primaries not in TO_SRGB and transfer not in (PQ, HLG):
+    if is_standard(primaries, transfer):
         return image
     return image.filter(_table(primaries if primaries in TO_SRGB else 0, transfer if transfer in (PQ, HLG) else 0))
 

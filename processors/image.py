@@ -45,6 +45,21 @@ def decode_image(data: bytes, alpha: Alpha, limits: MediaLimits) -> Image.Image:
         return turn_upright(to_rgb(image, alpha), orientation)
 
 
+def probe_plain_jpeg(data: bytes, limits: MediaLimits) -> tuple[Size, int] | None:
+    """The upright size and orientation of a whole baseline JPEG in sRGB, which any decoder reads alike; else None."""
+    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+        return None
+    with _open(data, limits) as image:
+        info, orientation = image.info, _orientation(image)
+        components = [layer[:3] for layer in getattr(image, "layer", ())]  # each one's number and sampling
+        is_ycc = components in ([(1, *luma), (2, 1, 1), (3, 1, 1)] for luma in ((1, 1), (2, 1), (2, 2)))
+        if not is_ycc or info.get("adobe_transform", 1) != 1 or info.get("progressive"):
+            return None
+        if (profile := info.get("icc_profile")) and _to_srgb(dot := Image.new("RGB", (1, 1)), profile) is not dot:
+            return None
+        return upright_size(image.size, orientation), orientation
+
+
 def check_size(size: Size, limits: MediaLimits) -> None:
     width, height = size
     if min(size) < 1:

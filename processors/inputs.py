@@ -1,9 +1,13 @@
 """What loading yields: a unit's decoded media, as a tower takes it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +18,7 @@ class Pixels:
     by `width`. MiMo resizes in floats, so its frames are as decoded and its tower resizes them to that size.
     """
 
-    frames: NDArray[np.uint8]  # [frames, rows, columns, 3]; one frame for a still image
+    frames: "NDArray[np.uint8] | Tensor"  # [frames, rows, columns, 3]; one for a still image, which a GPU may decode
     height: int
     width: int
 

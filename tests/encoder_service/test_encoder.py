@@ -6,11 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks import sizes
+from benchmarks.encoder import jpegs
 from encoder_service.encoder import Encoder
 from encoder_service.options import EncoderOptions
 from processors.options import MediaLimits, MediaOptions
 from protocol.errors import SetupError, Unavailable
 from protocol.units import MediaError
+from tests.encoder_service.test_batcher import wait_until
 from tests.encoder_service.towers.loading import assert_within, open_checkpoint, units_of
 from tests.paths import KIMI, MEDIA, MIMO, MIMO_CHECKPOINT
 
@@ -18,9 +21,9 @@ TENSORS = load_file(MIMO / "expected.safetensors")
 WAIT = 120
 
 
-def start(model, fallback=False, dtype="float32", **options):
+def start(model, fallback=False, dtype="float32", batch_cost=None, **options):
     checkpoint = open_checkpoint(model, dtype=dtype, **options)
-    return closing(Encoder(checkpoint, MediaLimits(), EncoderOptions(), fallback=fallback))
+    return closing(Encoder(checkpoint, MediaLimits(), EncoderOptions(encoder_batch_cost=batch_cost), fallback=fallback))
 
 
 def plan(encoder, modality, path, tower="vision"):
@@ -87,6 +90,23 @@ def test_a_fallback_holds_its_peak_memory_from_the_start():
         [work] = plan(encoder, "image", KIMI / "large_333x251.png")
         encoder.submit(*work, "a").result(WAIT)
         assert torch.cuda.memory_reserved() - held < 16 << 20  # the allocator keeps its smallest tensors apart
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_batch_that_runs_out_of_gpu_memory_is_split(tmp_path, caplog):
+    with start(sizes.kimi(tmp_path, 1), dtype="bfloat16", batch_cost=65536, load_format="dummy") as encoder:
+        layouts = [encoder.processor.plan("image", data, MediaOptions()) for data in jpegs(560, 560, 40)]
+        torch.cuda.empty_cache()
+        allowed = torch.cuda.memory_reserved() + (600 << 20)
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+        try:
+            with encoder._launch_lock:  # so that a full batch gathers
+                futures = [encoder.submit(*units_of(layout)[0], "a") for layout in layouts]
+                wait_until(lambda: encoder.decoded_bytes >= 40 * 560 * 560 * 3)
+            assert [future.result(WAIT).data.nbytes for future in futures] == [400 * 7168 * 2] * 40
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "after OutOfMemoryError" in caplog.text
 
 
 def test_options_that_would_stall_are_refused():
