@@ -12,6 +12,7 @@ from epd.options import ChatOptions, ClientOptions, LaunchOptions, LogOptions
 from llm_service.api.options import ApiOptions
 from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
+from llm_service.parallel.layout import ParallelLayout
 from llm_service.prefill.options import PrefillOptions, WorkerOptions
 from modeling.options import ModelOptions
 from processors.options import MediaLimits
@@ -25,6 +26,7 @@ TITLES: dict[type, str] = {
     ApiOptions: "HTTP API",
     ServerOptions: "encoder server",
     WorkerOptions: "prefill server",
+    ParallelLayout: "ranks",
     EngineOptions: "engine",
     PoolOptions: "encoder pool",
     PrefillOptions: "prefill workers",
@@ -95,7 +97,7 @@ def _chat(settings: Settings) -> int:
 def _inspect(settings: Settings) -> int:
     from epd.inspection import inspect
 
-    print(inspect(settings[ModelOptions]))
+    print(inspect(settings[ModelOptions], settings[ParallelLayout]))
     return 0
 
 
@@ -120,7 +122,7 @@ COMMANDS = {
     "chat": Command("Ask a running server about some files.", (ChatOptions, ClientOptions, LogOptions), _chat),
     "inspect": Command(
         "Say what a model is and how much memory it needs, from its configs and headers alone.",
-        (ModelOptions, LogOptions),
+        (ModelOptions, ParallelLayout, LogOptions),
         _inspect,
     ),
     "bench": Command(

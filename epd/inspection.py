@@ -61,20 +61,22 @@ class Target:
         return total
 
 
-def inspect(options: ModelOptions) -> str:
+def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
     """Raises what loading the model would, if its configs or headers are at fault."""
+    layout = layout or ParallelLayout()
     outline, target = Outline(options), Target.of(options)
-    family, sizes, scheme = outline.family, check_layout(outline, ParallelLayout()), Scheme.of(outline.config)
+    family, sizes, scheme = outline.family, check_layout(outline, layout), Scheme.of(outline.config)
 
-    def build(tp: int) -> Decoder:
-        return load_decoder(outline, Ranks(META, tp=Group(0, tp)), target.dtype)
+    def build(cut: ParallelLayout, stage: int = 0) -> Decoder:
+        ranks = Ranks(META, Group(0, cut.tp), stage=Group(stage, cut.pp), ep=cut.ep, dp_attention=cut.dp_attention)
+        return load_decoder(outline, ranks, target.dtype)
 
     def part(service: str, name: str, built: object, beside: object = None) -> list[str]:
         held = target.held_bytes((built, beside)) - target.held_bytes(beside)
         listing = outline.take_listing(sizes.num_experts)
         return [service, name, f"{len(listing.shapes):,}", _size(held), _shards(listing)]
 
-    whole = build(1)
+    whole = build(ParallelLayout())
     parts = [["Service", "Loads", "Tensors", "In memory", "From"], part("llm", "language model", whole)]
     if isinstance(whole, MimoDecoder) and (draft := load_mtp(outline, whole, None)).layers:
         parts.append(part("llm", f"{_count(len(draft.layers), 'MTP layer')}, with --speculative mtp", draft, whole))
@@ -89,12 +91,15 @@ def inspect(options: ModelOptions) -> str:
         inputs.append("speech (as a transcript)")
         parts.append(["encoder", "speech to text", "", "", options.speech_to_text])
 
-    ranks = [["--tp", "Weights", "KV a token", "as FP8", "Windows and state, a request"]]
-    for tp in sizes.valid_tp(scheme):
-        model = whole if tp == 1 else build(tp)
+    heading, rows = "Stage", [(stage, layout, stage) for stage in range(layout.pp)]
+    if layout.num_ranks == 1:
+        heading, rows = "--tp", [(tp, ParallelLayout(tp), 0) for tp in sizes.valid_tp(scheme)]
+    ranks = [[heading, "Weights", "KV a token", "as FP8", "Windows and state, a request"]]
+    for label, cut, stage in rows:
+        model = whole if cut.num_ranks == 1 else build(cut, stage)
         outline.stores.clear()
         growth = [f"{_token_bytes(model.states, dtype)[None]:,} B" for dtype in (target.dtype, FP8)]
-        ranks.append([str(tp), _size(target.held_bytes(model)), *growth, _size(_fixed(model.states, target.dtype))])
+        ranks.append([str(label), _size(target.held_bytes(model)), *growth, _size(_fixed(model.states, target.dtype))])
 
     packing = "unpacked" if target.on_cpu or target.dtype == torch.float32 else "kept packed"
     checked = "No weight files were read: sizes assume the publisher's layout."

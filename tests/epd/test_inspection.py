@@ -98,3 +98,9 @@ def test_a_config_alone_gives_the_size_of_the_published_files(reference):
     )
     assert found["1"] == [f"{912_210_767_872 / 2**30:.1f} GiB", "40,960 B", "20,480 B", "280.0 MiB"]
     assert found["Headers"][0].startswith("No weight files were read")
+
+
+def test_a_layout_is_listed_by_stage(capsys):
+    assert main(["inspect", str(KIMI), "--tp=2", "--pp=2", "--dp-attention"]) == 0
+    found = rows(capsys.readouterr().out)
+    assert [found[stage][1] for stage in "01"] == [f"{num_layers * (64 + 16) * 2} B" for num_layers in (1, 2)]
