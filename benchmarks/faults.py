@@ -30,13 +30,15 @@ from tests.paths import MEDIA, MIMO_CHECKPOINT
 
 CONCURRENCY = 24
 MIX = {"image": 45, "golden": 33, "bad file": 10, "disconnect": 12}
-REQUESTS_PER_FAULT = 250
+REQUESTS_PER_ROUND = 500  # of one fault for each worker
 LONG_SECONDS = 8  # a freeze or partition outlasts the 6 s after which a worker is given up
 NUM_REPLAYS = 200  # of the distinct images, asked again once the faults are over
-MAX_GROWTH, MIN_REQUESTS_FOR_GROWTH = 0.05, 2000  # a shorter run is still filling its caches
+MAX_GROWTH = 0.05
+LONG_RUN = 2000  # requests. A shorter run is still filling its caches, and its one round of faults may miss a stage
 FLAGS = ("--dtype=float32", "--device=cpu", "--embedding-cache-mb=2", "--decoded-media-mb=16")
-LLM_FLAGS = ("--kv-cache-memory-bytes=8000000", "--max-num-seqs=16", "--request-timeout=100")
-LLM_GAUGES = (
+ENGINE_FLAGS = ("--kv-cache-memory-bytes=8000000", "--max-num-seqs=16")
+LLM_FLAGS = ("--request-timeout=100", "--min-remote-prefill-tokens=64")
+ENGINE_GAUGES = (
     "epd_requests_in_progress",
     "epd_requests_running",
     "epd_requests_waiting",
@@ -49,18 +51,17 @@ LLM_GAUGES = (
 
 @dataclass(frozen=True)
 class Stage:
-    """A kind of worker. Add a `Stage`, and its `Victim`s in `victims`, to put another kind through the faults."""
+    """A kind of worker."""
 
-    flag: str  # gives a worker's address to the language service
     connected: str  # the language service's gauge of these workers
     gauges: tuple[str, ...]  # a worker's own, which must return to zero
 
 
 ENCODER = Stage(
-    "--encoder",
     "epd_pool_encoders",
     ("epd_encoder_queued_units", "epd_encoder_queued_seconds", "epd_encoder_source_bytes", "epd_encoder_decoded_bytes"),
 )
+PREFILLER = Stage("epd_prefill_workers", ENGINE_GAUGES)
 
 
 @dataclass
@@ -74,14 +75,22 @@ class Victim:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # one fault at a time
 
 
-def victims(flags: list[str], far: network.FarSide | None) -> list[Victim]:
-    """The first is never restarted, so that its memory can be watched."""
+def encoders(flags: list[str], far: network.FarSide | None) -> list[Victim]:
+    """The first of each stage is never restarted, so that its memory can be watched."""
     encoder = partial(servers.encoder, MIMO_CHECKPOINT, *flags, wait=False)
     steady = partial(encoder, prefix=far.prefix, host=far.host) if far else encoder
     return [
         Victim("encoder 0", ENCODER, steady, ("partition", "freeze", "pause") if far else ("freeze", "pause"), far),
         Victim("encoder 1", ENCODER, partial(encoder, port=servers.free_port()), ("kill", "restart")),
         Victim("encoder 2", ENCODER, partial(encoder, port=servers.free_port()), ("freeze", "kill", "slowdown")),
+    ]
+
+
+def prefillers(flags: list[str]) -> list[Victim]:
+    worker = partial(servers.prefiller, MIMO_CHECKPOINT, *flags, wait=False)
+    return [
+        Victim("prefill worker 0", PREFILLER, worker, ("slowdown", "freeze", "pause")),
+        Victim("prefill worker 1", PREFILLER, partial(worker, port=servers.free_port()), ("freeze", "kill", "restart")),
     ]
 
 
@@ -119,11 +128,11 @@ class Run:
     def __init__(self, stack: ExitStack, far: network.FarSide | None, num_requests: int, seed: int) -> None:
         self._stack, self._num_requests, self._seed = stack, num_requests, seed
         flags = [*FLAGS, f"--shared-key={secrets.token_hex(16)}"]
-        self._victims = victims(flags, far)
         self._launched: list[servers.Server] = []
-        for victim in self._victims:
-            self._launch(victim)
-        flags += [f"{victim.stage.flag}={victim.server.url}" for victim in self._victims]
+        self._victims = encoders(flags, far)
+        flags += [*ENGINE_FLAGS, *(f"--encoder={self._launch(victim).url}" for victim in self._victims)]
+        self._victims += (workers := prefillers(flags))
+        flags += [f"--prefill={self._launch(victim).url}" for victim in workers]
         self._llm = stack.enter_context(servers.llm(MIMO_CHECKPOINT, *flags, *LLM_FLAGS, wait=False))
         self._http = client.connect()
         self._sent: Counter[str] = Counter()
@@ -153,18 +162,23 @@ class Run:
             await client.until(http, self._llm, self._all_connected)
             in_use, counts = await self._in_use(), await client.metrics(http, self._llm)
             num_replayed = await self._replay()
-        ended, retries = counts["epd_responses_total"], counts["epd_pool_retries_total"]
+        ended, num_remote = counts["epd_responses_total"], counts["epd_prefill_prompts_total"]
+        num_answers, is_long = self._sent["image"] + self._sent["golden"], self._num_requests >= LONG_RUN
+        all_retries = counts["epd_prefill_retries_total"] + counts["epd_pool_retries_total"]
+
+        def hit(prefix: str) -> tuple[str, bool]:
+            retries, fallbacks = (counts[f"{prefix}_{name}_total"] for name in ("retries", "fallbacks"))
+            return f"{retries:.0f} retries, {fallbacks:.0f} fallbacks", (retries if is_long else all_retries) > 0
+
         growth = {name: _growth(samples) for name, samples in self._memory.items()}
-        levelled = max(growth.values()) < MAX_GROWTH if self._num_requests >= MIN_REQUESTS_FOR_GROWTH else None
+        levelled = max(growth.values()) < MAX_GROWTH if is_long else None
         tracebacks = sum(server.log.count("Traceback") for server in [self._llm, *self._launched])
         return [
             ("Requests", _listed(self._sent), None),
             ("Faults", _listed(self._struck), None),
-            (
-                "Units hit by them",
-                f"{retries:.0f} retries, {counts['epd_pool_fallbacks_total']:.0f} fallbacks",
-                retries > 0,
-            ),
+            ("Prompts prefilled by a worker", f"{num_remote:.0f}", 0 < num_remote < num_answers),
+            ("Prompts hit by a fault", *hit("epd_prefill")),
+            ("Units hit, of the language service's own", *hit("epd_pool")),
             ("Endings counted by the server", f"{ended:.0f}", ended == self._num_requests),
             (
                 f"Wrong endings or tokens ({num_replayed} images replayed)",
@@ -176,14 +190,15 @@ class Run:
             ("Memory over the second half", ", ".join(f"{n} {g:+.1%}" for n, g in growth.items()), levelled),
         ]
 
-    def _launch(self, victim: Victim) -> None:
+    def _launch(self, victim: Victim) -> servers.Server:
         victim.server = self._stack.enter_context(victim.launch())
         self._launched.append(victim.server)
+        return victim.server
 
     def _schedule(self, rng: random.Random) -> defaultdict[int, list[tuple[Victim, str]]]:
         """Each victim takes its faults in turn. In every third round, from the first, all are struck at once."""
         schedule: defaultdict[int, list[tuple[Victim, str]]] = defaultdict(list)
-        num_rounds = max(1, self._num_requests // (REQUESTS_PER_FAULT * len(self._victims)))
+        num_rounds = max(1, self._num_requests // REQUESTS_PER_ROUND)
         length = self._num_requests // num_rounds
         turns = [itertools.cycle(victim.faults) for victim in self._victims]
         for index in range(num_rounds):
@@ -253,7 +268,7 @@ class Run:
 
     async def _in_use(self) -> list[str]:
         left = []
-        for server, gauges in [(self._llm, LLM_GAUGES), *((v.server, v.stage.gauges) for v in self._victims)]:
+        for server, gauges in [(self._llm, ENGINE_GAUGES), *((v.server, v.stage.gauges) for v in self._victims)]:
             with suppress(TimeoutError):  # a worker takes 35 s to give up on a caller that was cut off
                 await client.until(self._http, server, lambda now, names=gauges: not any(now[n] for n in names), 45)
             values = await client.metrics(self._http, server)
