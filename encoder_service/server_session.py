@@ -1,15 +1,13 @@
 """One language service's jobs on an encoder, and the sources that they share."""
 
 import asyncio
-import hashlib
-import io
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from protocol.framing import Payload, ProtocolError
+from protocol.framing import Payload, ProtocolError, verified
 from protocol.listener import Send
 from protocol.messages import Cancel, Credit, Encode, Failure, Message, Need, Result, Source
 from protocol.units import Encoded, MediaError
@@ -109,9 +107,9 @@ class Session:
             raise ProtocolError(f"a source has {len(payload)} bytes, and was announced with {source.num_bytes}")
         source.has_come = True
         if len(payload) <= MAX_BYTES_ON_LOOP:
-            self._release_jobs(source, _verified(name, payload))
+            self._release_jobs(source, verified(name, payload))
         else:
-            checking = asyncio.get_running_loop().run_in_executor(None, _verified, name, payload)
+            checking = asyncio.get_running_loop().run_in_executor(None, verified, name, payload)
             checking.add_done_callback(lambda done: self._release_jobs(source, done.result()))
 
     def _release_jobs(self, source: HeldSource, data: bytes | None) -> None:
@@ -162,13 +160,3 @@ class Session:
         self.costs[unit.tower] -= unit.cost
         self._metrics.queued_units.dec()
         self._metrics.units.labels(outcome).inc()
-
-
-def _verified(name: bytes, payload: memoryview) -> bytes | None:
-    """Other bytes under this name would put a wrong result in the cache, for every caller."""
-    if hashlib.sha256(payload).digest() != name:
-        return None
-    copy = io.BytesIO()  # in pieces: one copy of a gigabyte holds the GIL for so long that heartbeats are missed
-    for start in range(0, len(payload), MAX_BYTES_ON_LOOP):
-        copy.write(payload[start : start + MAX_BYTES_ON_LOOP])
-    return copy.getvalue()

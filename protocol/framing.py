@@ -1,6 +1,8 @@
 """A message as ZMQ frames: the preamble, a msgpack header, and at most one raw payload that is never copied."""
 
 import asyncio
+import hashlib
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ MAGIC = b"EPD"
 VERSION = 1
 MAX_HEADER_BYTES = 1 << 20
 MAX_PAYLOAD_BYTES = 1 << 31
+_COPY_BYTES = 1 << 20
 
 Payload = bytes | memoryview
 _DECODER = msgspec.msgpack.Decoder(AnyMessage)
@@ -49,3 +52,13 @@ def unpack(frames: Sequence[Any]) -> tuple[Message, memoryview | None]:
         return _DECODER.decode(views[1]), views[2] if len(views) == 3 else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProtocolError(f"a header is malformed: {str(error)[:200]}") from None
+
+
+def verified(name: bytes, payload: memoryview) -> bytes | None:
+    """A source, if it hashes to its name. Other bytes would put a wrong result in a cache, for every caller."""
+    if hashlib.sha256(payload).digest() != name:
+        return None
+    copy = io.BytesIO()  # in pieces: one copy of a gigabyte holds the GIL for so long that heartbeats are missed
+    for start in range(0, len(payload), _COPY_BYTES):
+        copy.write(payload[start : start + _COPY_BYTES])
+    return copy.getvalue()

@@ -1,7 +1,6 @@
 """One language service's prompts on a prefill worker."""
 
 import asyncio
-import hashlib
 import logging
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from llm_service.service import Export
 from llm_service.tally import Tally
 from processors.layout import Prompt, Work
 from protocol.errors import Overloaded, RequestError, Unavailable
-from protocol.framing import ProtocolError
+from protocol.framing import ProtocolError, verified
 from protocol.generation import Sampling
 from protocol.listener import Send
 from protocol.messages import (
@@ -44,7 +43,7 @@ class _Job:
     name: str  # in this worker's engine, where callers' request ids may repeat
     order: PrefillOrder
     task: asyncio.Task[None] = field(init=False)
-    sources: dict[bytes, asyncio.Future[bytes]] = field(default_factory=dict)
+    sources: dict[bytes, asyncio.Future[memoryview]] = field(default_factory=dict)
 
 
 class Session:
@@ -66,10 +65,9 @@ class Session:
                 job.task = asyncio.create_task(self._run(number, job))
                 job.task.add_done_callback(lambda _: self._jobs.pop(number, None))
             case Source(source=source) if payload is not None:
-                data = bytes(payload)
                 for job in self._jobs.values():
                     if (future := job.sources.get(source)) and not future.done():
-                        future.set_result(data)
+                        future.set_result(payload)
             case Taken(job=number):
                 if number in self._jobs:
                     self._service.delivered(self._jobs[number].name, message.num_pages)
@@ -109,16 +107,16 @@ class Session:
             origins = [tally.origins[unit.key] for unit, _ in order.units]
             self._send(Prefilled(number, origins, tally.timings_ms["encode_wait"] / 1000), None)
 
-    async def _load(self, job: _Job, checks: dict[bytes, asyncio.Future[bytes]], work: Work) -> Work:
+    async def _load(self, job: _Job, checks: dict[bytes, asyncio.Future[bytes | None]], work: Work) -> Work:
         """Asks the caller for a unit's source, once for all the units that share it."""
         name, loop = work.unit.source, asyncio.get_running_loop()
         if name not in job.sources:
             job.sources[name] = loop.create_future()
             self._send(Need(name), None)
-        data = await job.sources[name]
+        payload = await job.sources[name]
         if name not in checks:
-            checks[name] = loop.run_in_executor(None, lambda: hashlib.sha256(data).digest())
-        if await checks[name] != name:
+            checks[name] = loop.run_in_executor(None, verified, name, payload)
+        if (data := await checks[name]) is None:
             raise Unavailable("a source does not hash to its name")
         return Work(work.unit, data, work.part)
 
