@@ -1,5 +1,5 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
-# Needs the NVIDIA Container Toolkit. ENCODER_GPUS and LLM_GPUS choose cards, such as `0` and `1,2`.
+# Needs the NVIDIA Container Toolkit. ENCODER_GPUS, LLM_GPUS and PREFILL_GPUS choose cards, such as `0` and `1,2`.
 
 x-build: &build
   args:
@@ -20,6 +20,15 @@ services:
     deploy: *gpus
     environment:
       CUDA_VISIBLE_DEVICES: ${ENCODER_GPUS:-0}
+
+  prefill:
+    build: *build
+    deploy: *gpus
+    environment:
+      CUDA_VISIBLE_DEVICES: ${PREFILL_GPUS:-1}  # not the language service's: each engine's cache fills its card
+    depends_on:
+      encoder:
+        condition: service_healthy
 
   llm:
     build: *build

@@ -44,19 +44,34 @@ services:
       key:
         condition: service_completed_successfully
 
+  # `docker compose --profile prefill up` moves long prompts out of the language service.
+  prefill:
+    <<: *stage
+    profiles: [prefill]
+    command: [prefill, --bind=tcp://0.0.0.0:5600, --metrics-port=8000, --encoder=tcp://encoder.:5555]
+    shm_size: 2g
+    depends_on:
+      key:
+        condition: service_completed_successfully
+      encoder:
+        condition: service_started
+
   llm:
     <<: *stage
-    # The name `encoder` resolves to every replica.
-    command: [llm, --host=0.0.0.0, --port=8000, --encoder=tcp://encoder:5555]
+    # A name resolves to every replica, or to none. Its dot keeps the host's search domains out of that.
+    command: [llm, --host=0.0.0.0, --port=8000, --encoder=tcp://encoder.:5555, --prefill=tcp://prefill.:5600]
     shm_size: 2g  # ranks talk through shared memory
     ports:
       - 127.0.0.1:${EPD_PORT:-8000}:8000
     depends_on:
       key:
         condition: service_completed_successfully
-      # Makes the language service drain and stop before its encoders do.
+      # These make the language service drain and stop before its workers do.
       encoder:
         condition: service_started
+      prefill:
+        condition: service_started
+        required: false
 
 volumes:
   cache:

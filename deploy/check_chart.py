@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch.distributed.run import parse_args as parse_torchrun
+
 from epd.cli import build_parser
 
 CHART = str(Path(__file__).resolve().parent / "chart")
@@ -44,6 +46,11 @@ MOST = LEAST | {
             "behavior": {"scaleDown": {"stabilizationWindowSeconds": 600}},
         },
     },
+}
+SPLIT = LEAST | {"prefill": {"enabled": True}}
+SPANNING = LEAST | {
+    "llm": {"replicas": 2, "hosts": 3, "gpus": 8, "args": ["--tp=8", "--pp=3"]},
+    "prefill": {"enabled": True, "hosts": 2, "args": ["--pp=2"]},
 }
 OWN = LEAST | {"existingSecret": "own-key", "cache": {"existingClaim": "own-cache"}, "encoder": {"enabled": False}}
 
@@ -106,7 +113,7 @@ def install(values: dict[str, Any]) -> dict[str, Any]:
     """The release's objects as the server stores them, by kind and name."""
     validate(values)
     run("helm upgrade --install epd -f -", CHART, text=json.dumps(values))
-    found = run("kubectl get deployments,services,secrets,pvc,hpa -l app.kubernetes.io/instance=epd -o json")
+    found = run("kubectl get deploy,sts,services,secrets,pvc,hpa -l app.kubernetes.io/instance=epd -o json")
     return {f"{item['kind']}/{item['metadata']['name']}": item for item in json.loads(found)["items"]}
 
 
@@ -152,10 +159,37 @@ def check() -> None:
     expect("Deployment/epd-encoder" not in own and not flags(own, "llm").encoder, "encoders can be left out")
 
 
+def check_prefill_and_groups() -> None:
+    split = install(SPLIT)
+    expect(split["Service/epd-prefill"]["spec"]["clusterIP"] == "None", "the prefill workers' service is headless")
+    expect(flags(split, "llm").prefill == ["tcp://epd-prefill.check.svc:5555"], "the language service dials it")
+    expect(flags(split, "prefill").encoder == flags(split, "llm").encoder, "both dial the encoders")
+
+    spanning = install(SPANNING)
+    sizes = {name: item["spec"]["replicas"] for name, item in spanning.items() if item["kind"] == "StatefulSet"}
+    wanted = {"StatefulSet/epd-llm-0": 3, "StatefulSet/epd-llm-1": 3, "StatefulSet/epd-prefill-0": 2}
+    expect(sizes == wanted and "Deployment/epd-llm" not in spanning, "each replica that spans hosts is a StatefulSet")
+    group = spanning["StatefulSet/epd-llm-1"]["spec"]
+    (container,) = group["template"]["spec"]["containers"]
+    words = [word.replace("$(HOST_INDEX)", "2") for word in container["command"][1:] + container["args"]]
+    torchrun = parse_torchrun(words)
+    place = torchrun.nnodes, torchrun.node_rank, torchrun.nproc_per_node, torchrun.module, torchrun.training_script
+    expect(place == ("3", 2, "8", True, "epd"), "torchrun starts a rank on each GPU")
+    expect(build_parser().parse_args(torchrun.training_script_args).pp == 3, "the stage's flags pass through it")
+    hosts = spanning[f"Service/{group['serviceName']}"]["spec"]
+    is_named = torchrun.master_addr == f"epd-llm-1-0.{group['serviceName']}.check.svc"
+    expect(is_named and hosts["publishNotReadyAddresses"], "the hosts meet at their own first pod")
+    selectors = [spanning[f"Service/epd-{stage}"]["spec"]["selector"] for stage in ("llm", "prefill")]
+    expect(all(one["apps.kubernetes.io/pod-index"] == "0" for one in selectors), "only that pod gets requests")
+    probe = subprocess.run(container["livenessProbe"]["exec"]["command"], env=os.environ | {"HOST_INDEX": "2"})
+    expect(probe.returncode == 0, "the other pods, which serve nothing, pass their probes")
+
+
 if __name__ == "__main__":
     try:
         with api_server():
             check()
+            check_prefill_and_groups()
     except subprocess.CalledProcessError as error:
         sys.exit(f"{' '.join(error.cmd)} failed:\n{error.stderr}")
     except FileNotFoundError as error:

@@ -137,7 +137,7 @@ class Fleet(Generic[W]):
                 self._listed[name] = await asyncio.to_thread(name.resolve)
             except OSError as error:
                 if name in self._untried:
-                    logger.warning("Cannot resolve %s yet: %s", name, error.strerror)
+                    logger.warning("No %s is listed at %s yet: %s", self._stage, name, error.strerror)
                 if error.errno == socket.EAI_NONAME:  # any other error is DNS failing, not the workers leaving
                     self._listed[name] = []
             self._addresses = {address for addresses in self._listed.values() for address in addresses}

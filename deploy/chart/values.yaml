@@ -34,11 +34,24 @@ service:
 
 llm:
   replicas: 1
-  gpus: 0
+  # The pods that one replica spans, with a rank on each GPU. --tp times --pp must be hosts times gpus.
+  hosts: 1
+  gpus: 0  # of each pod
   args: []  # such as [--tp=8]
   resources: {}
   pod: {}  # more fields of the pod's spec, such as nodeSelector, tolerations or affinity
   strategy: {}  # with no GPU to spare, {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+
+# Workers that compute long prompts. Flags that shape the cache, such as --block-size, must be the language service's.
+prefill:
+  enabled: false
+  replicas: 1
+  hosts: 1
+  gpus: 0
+  args: []
+  resources: {}
+  pod: {}
+  strategy: {}
 
 encoder:
   enabled: true  # without encoders the language service encodes locally

@@ -1,6 +1,18 @@
-{{/* The pod spec of any stage. Takes a list: the root context and the stage. */}}
+{{/* A probe's action. Takes a list: the path, and whether the pod is one of a group, where only the first serves. */}}
+{{- define "epd.probe" -}}
+{{- if last . }}
+{{- $get := printf "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '%s')" (first .) }}
+{{- $check := printf "%s; exit(c.getresponse().status != 200)" $get -}}
+exec: {command: [sh, -c, 'test "$HOST_INDEX" != 0 || exec python -c "$0"', {{ quote $check }}]}
+{{- else -}}
+httpGet: {path: {{ first . }}, port: http}
+{{- end }}
+{{- end }}
+
+{{/* The pod spec of any stage. Takes a list: the root context, the name of the pod's group or "", and the stage. */}}
 {{- define "epd.pod" -}}
 {{- $root := first . }}
+{{- $group := index . 1 }}
 {{- $stage := last . }}
 {{- $values := $root.Values }}
 {{- $own := get $values $stage -}}
@@ -19,6 +31,17 @@ containers:
   - name: {{ $stage }}
     image: {{ required "Set `image` to an image built from the Dockerfile." $values.image | quote }}
     imagePullPolicy: {{ $values.imagePullPolicy }}
+    {{- if $group }}
+    command:
+      - torchrun
+      - --nnodes={{ $own.hosts }}
+      - --node-rank=$(HOST_INDEX)
+      - --nproc-per-node={{ max 1 $own.gpus }}
+      - --master-addr={{ $group }}-0.{{ include "epd.name" . }}-hosts.{{ $root.Release.Namespace }}.svc
+      - --master-port=29500
+      - --module
+      - epd
+    {{- end }}
     args:
       - {{ $stage }}
       {{- with $values.model }}
@@ -43,24 +66,31 @@ containers:
       {{- range concat $values.args $own.args }}
       - {{ quote . }}
       {{- end }}
-    env: {{ toJson $values.env }}
+    env:
+      {{- if $group }}
+      - name: HOST_INDEX
+        valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+      {{- end }}
+      {{- range $values.env }}
+      - {{ toJson . }}
+      {{- end }}
     ports:
       - {name: http, containerPort: 8000}
       {{- if ne $stage "llm" }}
       - {name: zmq, containerPort: 5555}
       {{- end }}
     startupProbe:
-      httpGet: {path: /health, port: http}
+      {{ include "epd.probe" (list "/health" $group) }}
       periodSeconds: 5
       timeoutSeconds: 5
       failureThreshold: {{ max 1 (div $values.startupSeconds 5) }}
     livenessProbe:
-      httpGet: {path: /health, port: http}
+      {{ include "epd.probe" (list "/health" $group) }}
       periodSeconds: 10
       timeoutSeconds: 5
       failureThreshold: 6
     readinessProbe:
-      httpGet: {path: /ready, port: http}
+      {{ include "epd.probe" (list "/ready" $group) }}
       periodSeconds: 5
       timeoutSeconds: 5
     {{- if eq $stage "llm" }}

@@ -1,6 +1,7 @@
 {{/* Each stage, and the workers that it calls. A stage's name is also its command, its flag and its block of values. */}}
 {{- define "epd.stages" -}}
-llm: [encoder]
+llm: [encoder, prefill]
+prefill: [encoder]
 encoder: []
 {{- end }}
 

@@ -1,7 +1,11 @@
 {{- range $stage, $_ := include "epd.stages" . | fromYaml }}
 {{- $own := get $.Values $stage }}
 {{- $it := list $ $stage }}
+{{- $spans := gt (int $own.hosts) 1 }}
 {{- if or (eq $stage "llm") $own.enabled }}
+{{- if $spans }}
+{{- include "epd.groups" $it }}
+{{- else }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -18,16 +22,18 @@ spec:
   template:
     metadata:
       labels: {{- include "epd.selector" $it | nindent 8 }}
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8000"
-    spec: {{- include "epd.pod" $it | nindent 6 }}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
+    spec: {{- include "epd.pod" (list $ "" $stage) | nindent 6 }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
 metadata: {{- include "epd.metadata" $it | nindent 2 }}
 spec:
   selector: {{- include "epd.selector" $it | nindent 4 }}
+    {{- if $spans }}
+    apps.kubernetes.io/pod-index: "0"
+    {{- end }}
   {{- if eq $stage "llm" }}
   type: {{ $.Values.service.type }}
   ports:
