@@ -1,26 +1,20 @@
 """Sound to mel bands, on the tower's device."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
-_SLANEY_STEP = math.log(6.4) / 27  # above 1 kHz, which is mel 15; below it, the scale is linear
-
 
 def mel_filters(rate: int, num_points: int, num_bands: int, low: float, high: float, *, slaney: bool) -> np.ndarray:
     """[bands, bins]: triangles from `low` to `high` Hz. On Slaney's scale they have one area, on HTK's one height."""
-    ends = np.array([low, high], np.float64)
+    from librosa import filters, mel_frequencies  # slow to import, and a model without sound never needs it
+
+    bands = filters.mel(sr=rate, n_fft=num_points, n_mels=num_bands, fmin=low, fmax=high, htk=not slaney)
     if slaney:
-        ends = np.where(ends < 1000, ends * 0.015, 15 + np.log(ends.clip(1000) / 1000) / _SLANEY_STEP)
-        mels = np.linspace(ends[0], ends[1], num_bands + 2)
-        corners = np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * _SLANEY_STEP))
-    else:
-        corners = np.geomspace(700 + low, 700 + high, num_bands + 2) - 700
-    bins = np.fft.rfftfreq(num_points, 1 / rate)
-    filters = np.stack([np.interp(bins, corners[band : band + 3], (0, 1, 0)) for band in range(num_bands)])
-    return (filters * 2 / (corners[2:] - corners[:-2])[:, None] if slaney else filters).astype(np.float32)
+        return bands
+    # The area's norm is undone here, because any other makes librosa compile unrelated code for half a minute.
+    corners = mel_frequencies(num_bands + 2, fmin=low, fmax=high, htk=True)
+    return (bands * (corners[2:] - corners[:-2])[:, None] / 2).astype(np.float32)
 
 
 class Mel:
