@@ -1,6 +1,6 @@
 """The engine's decode step and prefill at published widths, against their floors and transformers.
 
-python -m benchmarks.decoder [MODEL ...] [--layers N] [--no-transformers] [--profile]
+python -m benchmarks.decoder [MODEL ...] [--layers N] [--drafts N ...] [--no-transformers] [--profile]
 """
 
 import argparse
@@ -9,7 +9,9 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks import sizes
@@ -51,9 +53,11 @@ def most_layers(name: str, folder: Path, device: torch.device, num_bytes: Callab
     return count
 
 
-def start(folder: Path, device: torch.device, **options: object) -> Driver:
-    limits = {"max_num_seqs": max(BATCHES), "max_model_len": 9 * CONTEXT, "gpu_memory_utilization": 0.98}
-    return Driver(folder, device, **limits, **options)
+def start(folder: Path, device: torch.device, **options: Any) -> Driver:
+    config = json.loads((folder / "config.json").read_text())
+    cache_bytes = int(LAYER_CACHE_BYTES * (1 + config.get("text_config", config)["num_hidden_layers"]))
+    limits = {"max_num_seqs": max(BATCHES), "max_model_len": 9 * CONTEXT, "kv_cache_memory_bytes": cache_bytes}
+    return Driver(folder, device, **limits | options)
 
 
 def measure(driver: Driver, name: str, model: Model, rates: Rates) -> list[Row]:
@@ -67,6 +71,19 @@ def measure(driver: Driver, name: str, model: Model, rates: Rates) -> list[Row]:
         floor = rates.floor(model.bytes_read([], touched), batch * model.prefill_flops(length))
         rows.append(Row(f"Prefill, {batch} × {length:,}", seconds, floor, prefill, f"{touched:.0f} of {num_experts}"))
     return rows
+
+
+def measure_drafts(driver: Driver, num_drafts: int, plain: list[Row]) -> str:
+    """Random drafts are all wrong, and cost what right ones would."""
+    cells = []
+    for batch, row in zip(BATCHES, plain, strict=False):
+        seconds = driver.time_decode(batch, CONTEXT)[0]
+        # If each draft is accepted with chance a, given those before it, a step yields 1 + a + a**2 + ... tokens.
+        chances, cost = np.linspace(0, 1, 1001), seconds / row.seconds
+        even = np.interp(cost, np.polyval(np.ones(num_drafts + 1), chances), chances)
+        verdict = f"even at {even:.0%}" if cost <= num_drafts + 1 else "never even"
+        cells.append(f"batch {batch}: {seconds * 1e3:.2f} ms, {cost:.2f} plain steps, {verdict}")
+    return f"MTP, {num_drafts} drafted: {'; '.join(cells)}"
 
 
 def measure_peer(name: str, config: Config, device: torch.device) -> list[str]:
@@ -100,18 +117,23 @@ def profile(driver: Driver) -> None:
         show(f"Prefill, {batch} × {length:,}", lambda b=batch, n=length: driver.prefill(driver.prompts(b, n)), 1)
 
 
-def run(name: str, folder: Path, device: torch.device, arguments: argparse.Namespace) -> None:
-    rates = measure_rates(device)
+def run(name: str, folder: Path, device: torch.device, rates: Rates, arguments: argparse.Namespace) -> None:
     free_memory()
     num_layers = arguments.layers or most_layers(name, folder, device, lambda model: model.num_bytes)
     _, model = write(name, folder, num_layers)
-    print(f"\n{name}: {num_layers} layers, {model.num_bytes / 1e9:.0f} GB. {rates}.")
+    print(f"\n{name}: {num_layers} layers, {model.num_bytes / 1e9:.0f} GB")
     driver = start(folder, device)
     rows = measure(driver, name, model, rates)
     print("| Work | Experts touched | ms | Floor, ms | Ratio | Target |", *rows, sep="\n", flush=True)
     if arguments.profile:
         profile(driver)
-    del driver
+    loaded = driver.model
+    for num_drafts in arguments.drafts if name == "mimo" else ():
+        del driver
+        free_memory()
+        driver = start(folder, device, loaded=loaded, speculative="mtp", num_speculative_tokens=num_drafts)
+        print(measure_drafts(driver, num_drafts, rows), flush=True)
+    del driver, loaded
     free_memory()
     if arguments.transformers:
         depth = min(num_layers, most_layers(name, folder, device, lambda model: BF16 * model.num_weights))
@@ -123,6 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(sizes.MODELS)}; all by default")
     parser.add_argument("--layers", type=int, help="by default, as many as fit")
+    parser.add_argument("--drafts", type=int, nargs="*", default=[1, 3], help="speculative tokens to try with MiMo")
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
     arguments = parser.parse_args()
@@ -130,10 +153,12 @@ def main() -> None:
         parser.error(f"there is no model named {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    print(torch.cuda.get_device_name())
+    device = torch.device("cuda:0")
+    rates = measure_rates(device)  # once: straight after a load they read a tenth lower, which would flatter the ratios
+    print(f"{torch.cuda.get_device_name()}: {rates}")
     for name in arguments.models or sizes.MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            run(name, Path(folder), torch.device("cuda:0"), arguments)
+            run(name, Path(folder), device, rates, arguments)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from llm_service.engine.build import build_engine
+from llm_service.engine import build
 from llm_service.engine.options import EngineOptions
+from llm_service.models.decoder import Decoder
 from llm_service.parallel.ranks import Ranks
 from modeling.checkpoint import Checkpoint
 from modeling.kernels.experts import route
@@ -28,15 +29,20 @@ NUM_PREFILLS = 3
 
 
 class Driver:
-    def __init__(self, folder: Path, device: torch.device, **options: Any) -> None:
+    def __init__(self, folder: Path, device: torch.device, loaded: Decoder | None = None, **options: Any) -> None:
+        """`loaded` is an earlier driver's `model`, which saves making the weights again."""
         self._device, self._names = device, map(str, count())
         self._chosen: dict[int, list[Tensor]] = defaultdict(list)  # by the step's tokens; a tensor a layer
         self._num_output = Counter[str]()
         checkpoint = Checkpoint(ModelOptions(str(folder), dtype="bfloat16", load_format="dummy"))
         # A graph rewrites at each replay the tensors that were made at its capture, so watching them costs nothing.
-        with self._watching_routers(lambda: device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            built = build_engine(checkpoint, EngineOptions(**options), Ranks(device))
+        with (
+            self._watching_routers(lambda: device.type == "cuda" and torch.cuda.is_current_stream_capturing()),
+            mock.patch.object(build, "load_decoder", return_value=loaded) if loaded else nullcontext(),
+        ):
+            built = build.build_engine(checkpoint, EngineOptions(**options), Ranks(device))
         self.engine, self._vocab = built.engine, built.ready.vocab_size
+        self.model = built.engine.executor.runner.model
         self._captured, self._chosen = dict(self._chosen), defaultdict(list)
 
     def submit(self, token_ids: list[int], max_tokens: int) -> str:

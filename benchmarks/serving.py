@@ -26,7 +26,7 @@ from tests import servers
 CONCURRENCY, LENGTH, SEED = 128, 1024, 1
 TOKEN_IDS = (1000, 29_999)  # those that `epd bench` draws from
 LIMITS = {"max_num_seqs": CONCURRENCY, "max_model_len": 8 * LENGTH, "kv_cache_memory_bytes": 6 * 10**9}
-TEXT_ONLY = ("--encoders=0", "--no-local-encode")
+TEXT_ONLY = ("--encoders=0", '--hf-overrides={"architectures": ["MiMoV2FlashForCausalLM"]}')  # it has no towers
 TEXT = {
     "bf16": TEXT_ONLY,
     "fp8": (*TEXT_ONLY, "--kv-cache-dtype=fp8"),
