@@ -33,7 +33,7 @@ class Linear:
         return cls(matrix, torch.cat(biases))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.matrix.format == "plain":
+        if self.matrix.format == "plain" and not packed_matmul.is_compiled_for(x):
             return F.linear(x, self.matrix.data, self.bias)
         out = packed_matmul(x, self.matrix)
         return out if self.bias is None else out + self.bias

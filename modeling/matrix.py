@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Format = Literal["plain", "fp8", "int4", "nvfp4"]
+Format = Literal["plain", "fp8", "int4", "nvfp4", "int8"]
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -21,6 +21,7 @@ class Matrix:
     fp8     float8_e4m3fn                                               float32; the group is a power of two <= 128
     int4    uint8 [..., out, in / 2], low nibble first, offset by 8     the model's dtype
     nvfp4   uint8 [..., out, in / 2], low nibble first, e2m1            float8_e4m3fn, times `row_scale`
+    int8    int8; made while loading, for a CPU                         none: only `row_scale`
     """
 
     format: Format
@@ -46,7 +47,7 @@ class Matrix:
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.scale is None:
-            return self.data.to(dtype)
+            return (self.data if self.row_scale is None else self.data * self.row_scale).to(dtype)
         if self.format == "fp8":
             values = self.data.float()
         else:
@@ -57,6 +58,13 @@ class Matrix:
                 values = torch.tensor([*_E2M1, *(-v for v in _E2M1)], device=codes.device)[codes]
         values = values * self.scale.float().repeat_interleave(self.group, -1)[..., : values.shape[-1]]
         return (values if self.row_scale is None else values * self.row_scale).to(dtype)
+
+
+def as_int8(matrix: Matrix) -> Matrix:
+    """Each row rounded to 255 even steps, with its largest weight at one end."""
+    values = matrix.dense(torch.float32)
+    row_scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return Matrix("int8", (values / row_scale).round().to(torch.int8), row_scale=row_scale)
 
 
 def join_rows(matrices: Sequence[Matrix]) -> Matrix:

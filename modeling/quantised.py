@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from modeling.checkpoint import Config
-from modeling.matrix import Format, Matrix
+from modeling.matrix import Format, Matrix, as_int8
 from modeling.weights import ALL, Weights
 from protocol.errors import SetupError
 
@@ -57,7 +57,7 @@ class Scheme:
     ) -> Matrix:
         """`matrix[rows, columns]`. `published` says whether the publisher packs it, for random weights to follow."""
         if not self.is_packed(weights, published=published):
-            return Matrix("plain", weights.read("weight", shape, rows, columns))
+            return usable(Matrix("plain", weights.read("weight", shape, rows, columns)), weights)
         num_rows, width = shape
         start, stop, _ = columns.indices(width)
 
@@ -88,6 +88,8 @@ class Scheme:
 
 def usable(matrix: Matrix, weights: Weights) -> Matrix:
     """Unpacks it for float32, which is exact, and for a CPU, which has no kernel that reads it packed."""
+    if weights.int8:
+        return as_int8(matrix)
     if weights.dtype == torch.float32 or weights.device.type == "cpu":
         return Matrix("plain", matrix.dense(weights.dtype))
     return matrix

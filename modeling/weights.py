@@ -55,6 +55,7 @@ class Weights:
     device: torch.device
     dtype: torch.dtype
     prefix: str = ""
+    int8: bool = False  # whether matrices are rounded to it as they are read
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")

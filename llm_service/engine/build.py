@@ -50,7 +50,7 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
         raise SetupError(
             "The hosts of one model must have the same config, --dtype and engine flags, and these differ."
         )
-    model = load_decoder(checkpoint, ranks, dtype)
+    model = load_decoder(checkpoint, ranks, dtype, int8=options.quantization == "int8")
     draft, sizes = _load_draft(checkpoint, model, options), model.sizes
     states = [*model.states, *(draft.states if draft else ())]
     max_len = options.max_model_len or sizes.context

@@ -20,6 +20,7 @@ class EngineOptions(ParallelLayout):
     gpu_memory_utilization: Annotated[float, "The KV cache grows until this share of a GPU is in use."] = 0.9
     kv_cache_memory_bytes: Annotated[int | None, "The KV cache of each rank. Default on a CPU: 2 GiB."] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], "auto is the model's dtype; fp8 holds twice the tokens."] = "auto"
+    quantization: Annotated[Literal["int8"] | None, "int8 rounds the decoder's weights, for speed on a CPU."] = None
     quantization_param_path: Annotated[str | None, "A JSON file of FP8 KV scales, in place of the checkpoint's."] = None
     state_cache_bytes: Annotated[
         int | None, "The part of the cache for recurrent states and their snapshots. Default: half, at most."

@@ -18,11 +18,13 @@ from llm_service.engine.launch import Launch
 from llm_service.engine.step import Step
 from llm_service.parallel.ranks import join
 from modeling.checkpoint import Checkpoint
+from modeling.device import choose_dtype
 from protocol import pipe
 from protocol.errors import SetupError
 from protocol.generation import Failed, ToEngine
 
 _IDLE_SECONDS = 1.0  # between signs of life to the front and the other ranks
+_WORTH_COMPILING = 512  # the hidden size from which a CPU's loops repay the seconds of their compilation
 
 
 def main(connection: socket.socket) -> int:
@@ -43,6 +45,10 @@ def main(connection: socket.socket) -> int:
         reason = "The model does not fit in GPU memory. Use more GPUs (--tp, --pp), or lower --max-num-batched-tokens."
         connection.sendall(pipe.frame(Failed(reason)))
         return 1
+    if ranks.device.type == "cpu" and built.engine.executor.runner.model.sizes.hidden >= _WORTH_COMPILING:
+        from modeling.kernels import cpu  # numba is slow to import
+
+        cpu.install(choose_dtype(launch.model.dtype, ranks.device), int8=launch.engine.quantization == "int8")
     connection.sendall(pipe.frame(built.ready))
     if ranks.control.rank == 0:
         _lead(built.engine, inbox, connection)

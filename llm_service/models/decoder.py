@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from llm_service.parallel.group import Group
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.checkpoint import Config
 from modeling.linear import Linear
+from modeling.matrix import Matrix, as_int8
 from modeling.norms import RmsNorm
 from modeling.weights import Weights
 from protocol.errors import SetupError
@@ -72,6 +74,11 @@ class Vocabulary:
         self.first = tp.rank * count
         rows = weights.read("weight", [sizes.vocab, sizes.hidden], slice(self.first, self.first + count))
         self.rows = rows if len(rows) == count else F.pad(rows, (0, 0, 0, count - len(rows)))
+        self._int8 = weights.int8
+
+    @cached_property
+    def _project(self) -> Linear:
+        return Linear(as_int8(Matrix("plain", self.rows)) if self._int8 else Matrix("plain", self.rows))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self.tp.size == 1:
@@ -81,7 +88,7 @@ class Vocabulary:
         return self.tp.sum(F.embedding(nearest, self.rows) * (own == nearest)[:, None])
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.tp.gather(F.linear(x, self.rows), 1)[:, : self.size]
+        return self.tp.gather(self._project(x), 1)[:, : self.size]
 
 
 class Decoder(ABC):

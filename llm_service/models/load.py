@@ -1,5 +1,7 @@
 """Builds one rank's share of a checkpoint's decoder."""
 
+from dataclasses import replace
+
 import torch
 
 from llm_service.models.decoder import Decoder
@@ -23,14 +25,16 @@ def check_layout(checkpoint: Checkpoint, layout: ParallelLayout) -> Sizes:
     return sizes
 
 
-def load_decoder(checkpoint: Checkpoint, ranks: Ranks, dtype: torch.dtype) -> Decoder:
+def load_decoder(checkpoint: Checkpoint, ranks: Ranks, dtype: torch.dtype, *, int8: bool = False) -> Decoder:
+    if int8 and ranks.device.type != "cpu":
+        raise SetupError("--quantization int8 is for a CPU. Leave it out, or add --device cpu.")
     check_layout(checkpoint, ParallelLayout(ranks.tp.size, ranks.stage.size, ranks.ep, ranks.dp_attention))
     attention, lanes = (Group(), ranks.tp) if ranks.dp_attention else (ranks.tp, None)
     shard = Shard(attention, Scheme.of(checkpoint.config), lanes, ranks.ep, ranks.stage)
     decoder: type[Decoder] = checkpoint.family.decoder_class()
     with open_weights(checkpoint, ranks.device, dtype, owns=decoder.owns) as weights:
         try:
-            return decoder(weights, checkpoint.config, shard)
+            return decoder(replace(weights, int8=int8), checkpoint.config, shard)
         except KeyError as error:
             raise _lacks(checkpoint, error) from None
 

@@ -1,4 +1,4 @@
-"""Chooses between an operation's torch twin and its Triton kernel."""
+"""Chooses between an operation's torch twin, its Triton kernel and its compiled loop for a CPU."""
 
 import importlib
 import os
@@ -11,8 +11,9 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# "triton" runs the kernels on CPU tensors too, under TRITON_INTERPRET=1; "torch" runs the twins on a GPU.
+# "triton" runs the kernels on CPU tensors too, under TRITON_INTERPRET=1; "torch" runs the twins everywhere.
 _FORCED = os.environ.get("EPD_KERNELS")
+_MOST_COMPILED_TOKENS = 16  # beyond this, torch's matrix products are the faster
 
 
 class kernel(Generic[P, R]):
@@ -23,6 +24,7 @@ class kernel(Generic[P, R]):
 
     def __init__(self, twin: Callable[P, R]) -> None:
         self.twin = twin
+        self.compiled: Callable[P, R] | None = None  # set by `cpu.install`
         update_wrapper(self, twin)
 
     @cached_property
@@ -30,8 +32,14 @@ class kernel(Generic[P, R]):
         module = importlib.import_module(f"{self.twin.__module__}_triton")
         return cast(Callable[P, R], getattr(module, self.twin.__name__))
 
+    def is_compiled_for(self, x: Tensor) -> bool:
+        return self.compiled is not None and not _FORCED and x.is_cpu and x.shape[0] <= _MOST_COMPILED_TOKENS
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return (self.triton if uses_triton(cast(Tensor, args[0])) else self.twin)(*args, **kwargs)
+        first = cast(Tensor, args[0])
+        if self.compiled and self.is_compiled_for(first):
+            return self.compiled(*args, **kwargs)
+        return (self.triton if uses_triton(first) else self.twin)(*args, **kwargs)
 
 
 def uses_triton(x: Tensor) -> bool:
