@@ -72,12 +72,8 @@ def join_rows(matrices: Sequence[Matrix]) -> Matrix:
     return matrices[0] if len(matrices) == 1 else _combine(matrices, lambda parts: torch.cat(parts, -2))
 
 
-def stack(matrices: Sequence[Matrix]) -> Matrix:
-    return _combine(matrices, torch.stack)
-
-
 def stack_made(count: int, make: Callable[[int], Matrix]) -> Matrix:
-    """`stack` of `make(0)`, `make(1)`, ..., which holds one of them at a time."""
+    """`make(0)`, `make(1)`, ... along a new first dimension. It holds one of them at a time."""
     out = _combine([make(0)], lambda parts: parts[0].expand(count, -1, -1).contiguous())
     for index in range(1, 1 if out.data.is_meta else count):  # the meta device has only shapes, and they are all alike
         _combine([out[index], make(index)], lambda parts: parts[0].copy_(parts[1]))
