@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
 from modeling.options import ModelOptions
@@ -50,11 +50,28 @@ class Checkpoint:
         if self._folder is not None:
             return path if (path := self._folder / name).is_file() else None
         try:
+            # The cache also records what a commit lacks. Asking again would cost half a minute when the hub is down.
+            if name != "config.json" and not isinstance(
+                try_to_load_from_cache(self.name, name, revision=self._revision), str | None
+            ):
+                return None
             return Path(hf_hub_download(self.name, name, revision=self._revision))
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            self.check_hub(name, error)
             return None
         except (OSError, httpx.HTTPError) as error:  # a full disk, or a connection lost on the way
             raise SetupError(f"Downloading {name} of {self.name} failed: {error}") from None
+
+    def check_hub(self, name: str, error: Exception) -> None:
+        """A hub that fails has not said that a file is absent, and a model would start without its optional ones."""
+        for cause in (error, error.__cause__):
+            if isinstance(cause, errors.HfHubHTTPError) and (
+                (code := cause.response.status_code) >= 500 or code == 429
+            ):
+                raise SetupError(
+                    f"The hub answered HTTP {code} for {name} of {self.name}. "
+                    "Try again, or set HF_HUB_OFFLINE=1 if the whole model has been downloaded."
+                ) from None
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
