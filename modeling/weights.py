@@ -3,9 +3,12 @@
 A layer's constructor asks for each tensor by name and shape, so a model file is also the list of what it expects.
 """
 
+import logging
 import math
 import os
 import re
+import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,12 +25,15 @@ from modeling.checkpoint import Checkpoint
 from modeling.outline import Outline
 from protocol.errors import SetupError
 
+logger = logging.getLogger(__name__)
+
 ALL = slice(None)
 Shape = tuple[int, ...]
 View = tuple[tuple[str, ...], Callable[..., Tensor] | None]  # stored tensors, and how to make one of them
 
 _MAX_MAPPED_BYTES = 1 << 30
 _QUIET_SECONDS = 2  # a load that is over by then shows no progress
+_LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
 # What exporters save beside the weights: rotary tables, and scales for activations, which we do not quantise.
 _UNUSED = (".rotary_emb.inv_freq", ".input_scale", ".q_scale", ".prob_scale")
 
@@ -260,16 +266,26 @@ def open_weights(
         yield Weights(RandomStore(device), device, dtype)
     else:
         store = FileStore(checkpoint, owns, folder, unlisted)
-        silent = os.environ.get("LOCAL_RANK", "0") != "0"  # the ranks share a terminal
-        with tqdm(
-            None,
-            "Loading weights",
-            len(store.unread),
-            unit=" tensors",
-            delay=_QUIET_SECONDS,
-            mininterval=1,
-            disable=silent,
-        ) as bar:
-            store.on_read = bar.update
+        with _progress(len(store.unread)) as store.on_read:
             yield Weights(store, device, dtype)
         store.finish()
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], object]]:
+    done, logged_at = 0, time.monotonic()
+
+    def log(count: int) -> None:
+        nonlocal done, logged_at
+        done += count
+        if (now := time.monotonic()) - logged_at >= _LOG_SECONDS:
+            logger.info("Loading weights: %d/%d tensors", done, total)
+            logged_at = now
+
+    if os.environ.get("LOCAL_RANK", "0") != "0":  # the ranks share a terminal
+        yield lambda count: None
+    elif sys.stderr.isatty():
+        with tqdm(None, "Loading weights", total, unit=" tensors", delay=_QUIET_SECONDS, mininterval=1) as bar:
+            yield bar.update
+    else:
+        yield log

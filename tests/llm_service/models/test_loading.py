@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -108,11 +109,18 @@ def test_a_shared_expert_of_text_01_is_refused_unless_it_is_empty(made):
             load(made("text01").folder, hf_overrides=json.dumps(change))
 
 
-def test_a_long_load_shows_its_progress(capsys, monkeypatch):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_load_shows_its_progress(capsys, caplog, monkeypatch, is_terminal):
+    caplog.set_level("INFO", "modeling")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setattr(weights, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(weights, "_LOG_SECONDS", 0)
     load(KIMI)
     total = sum(name.startswith("language_model") for name in tensors_of(KIMI))
-    assert f"{total}/{total}" in capsys.readouterr().err.rpartition("Loading weights")[2]
+    bar = capsys.readouterr().err
+    shown, other = (bar, caplog.text) if is_terminal else (caplog.text, bar)
+    assert f"{total}/{total}" in shown.rpartition("Loading weights")[2]
+    assert "Loading weights" not in other
 
 
 def test_int4_unpacks_as_compressed_tensors_does():
