@@ -1,7 +1,6 @@
 """The `epd` command."""
 
 import argparse
-import logging
 import os
 import re
 import signal
@@ -12,6 +11,7 @@ from epd import flags
 from epd.commands import COMMANDS, TITLES, Settings
 from epd.options import LogOptions
 from protocol.errors import SetupError
+from protocol.logs import start_logging
 from protocol.options import LinkOptions
 
 
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = COMMANDS[given.command]
     try:
         settings: Settings = {group: flags.read(group, given, os.environ) for group in command.options}
-        _start_logging(given.command, settings[LogOptions])
+        start_logging(given.command, settings[LogOptions].log_level.upper())
         if LinkOptions in settings:
             from epd.preflight import check_links
 
@@ -68,14 +68,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-
-
-def _start_logging(command: str, options: LogOptions) -> None:
-    logging.basicConfig(
-        level=options.log_level.upper(),
-        format=f"%(asctime)s %(levelname)s {command}[%(process)d] %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
-    )
-    # These log every URL that they fetch, and a media URL may hold a credential.
-    for name in ("httpx", "httpcore"):
-        logging.getLogger(name).setLevel(logging.WARNING)
