@@ -41,10 +41,11 @@ class DecodeTrial:
 
     @classmethod
     def for_model(cls, model: ModelOptions, dtype: str, limits: MediaLimits) -> "DecodeTrial":
-        return cls([sys.executable, "-m", __name__, msgspec.json.encode((model, dtype, limits)).decode()])
+        return cls([sys.executable, "-P", "-m", __name__, msgspec.json.encode((model, dtype, limits)).decode()])
 
     async def start(self) -> None:
-        self._process = await asyncio.create_subprocess_exec(*self._command, stdin=PIPE, stdout=PIPE)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # with -P: not the working directory's
+        self._process = await asyncio.create_subprocess_exec(*self._command, stdin=PIPE, stdout=PIPE, env=environment)
         self._is_loaded, self._last_source = False, b""
 
     async def close(self) -> None:

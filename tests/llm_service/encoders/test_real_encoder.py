@@ -63,7 +63,11 @@ def test_only_an_error_that_outlasts_its_batch_is_a_fault(local, monkeypatch, is
 
 
 @in_loop
-async def test_the_trial_runs_the_real_decoder_and_passes_files_that_do_not_crash_it(local, caplog):
+async def test_the_trial_runs_the_real_decoder_and_passes_files_that_do_not_crash_it(
+    local, caplog, tmp_path, monkeypatch
+):
+    (tmp_path / "modeling.py").write_text("raise SystemExit('A file in the working directory was run.')")
+    monkeypatch.chdir(tmp_path)
     trial = DecodeTrial.for_model(MODEL, "float32", MediaLimits())
     await trial.start()
     try:
