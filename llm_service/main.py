@@ -1,5 +1,6 @@
 """`epd llm`: the language service behind HTTP."""
 
+import asyncio
 import logging
 import socket
 from functools import partial
@@ -9,6 +10,7 @@ import uvicorn
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
 from llm_service.parallel.hosts import torchrun_rank
+from llm_service.service import LanguageService
 from llm_service.stage import DRAIN_SECONDS, Stage, StageOptions, run_stage
 from protocol.errors import SetupError
 
@@ -23,6 +25,17 @@ def run(options: StageOptions, api: ApiOptions) -> int:
         return run_stage(options, partial(_serve_http, api, listener))
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: LanguageService) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain get a 503 or an error event, before uvicorn would cut them off."""
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._service.fail, "The server is shutting down.")
+        await super().shutdown(sockets)
+
+
 async def _serve_http(api: ApiOptions, listener: socket.socket, stage: Stage) -> int:
     config = uvicorn.Config(
         create_app(stage.service, api),
@@ -30,9 +43,9 @@ async def _serve_http(api: ApiOptions, listener: socket.socket, stage: Stage) ->
         log_level="warning",
         access_log=False,
         timeout_keep_alive=75,  # longer than clients keep an idle connection, so none is closed as they reuse it
-        timeout_graceful_shutdown=DRAIN_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS + 1,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config, stage.service)
     log.info("Serving %s at http://%s:%d/v1", stage.service.checkpoint.name, api.host, api.port)
     return await stage.supervise(server.serve([listener]), partial(setattr, server, "should_exit", True))
 
