@@ -1,7 +1,10 @@
 """Moves units from bytes to results: decode threads feed the tower threads, in batches that cross requests."""
 
+import atexit
 import logging
+import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -17,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Media = Pixels | Samples
 Outcome = memoryview | Exception
+
+CLOSE_SECONDS = 4.0  # with the 25 of a drain, inside the 30 that orchestrators allow by default
 
 
 @dataclass(eq=False, slots=True)
@@ -81,13 +86,15 @@ class Batcher:
         return future
 
     def close(self) -> None:
-        """Lets the threads finish what they hold, and fails the rest."""
+        """Lets the threads finish what they hold, and fails the rest. A hung thread is left behind."""
         with self._lock:
             self._closed = True
             self._can_decode.notify_all()
             self._can_encode.notify_all()
+        deadline = time.monotonic() + CLOSE_SECONDS
         for thread in self._threads:
-            thread.join()
+            thread.join(deadline - time.monotonic())
+        atexit.register(_exit_if_alive, [thread for thread in self._threads if thread.is_alive()])
         for job in list(self._jobs.values()):
             self._finish(job, Unavailable("The encoder is shutting down."))
 
@@ -169,7 +176,7 @@ class Batcher:
             if isinstance(outcome, memoryview):
                 self._cache.put(job.unit.key, outcome)
             self._forget(job)
-            waiters = list(job.waiters)
+            waiters, job.waiters = job.waiters, {}  # a thread that outlasts `close` finishes its job again
         for future in waiters:
             if not future.set_running_or_notify_cancel():
                 continue
@@ -200,6 +207,13 @@ class Batcher:
     def _owners(self, *jobs: _Job) -> str:
         with self._lock:
             return ", ".join(sorted({owner for job in jobs for owner in job.waiters.values()}))
+
+
+def _exit_if_alive(threads: list[threading.Thread]) -> None:
+    """Python's own exit aborts the process if a thread is inside torch."""
+    if names := {thread.name for thread in threads if thread.is_alive()}:
+        log.warning("Exiting without waiting for the %s thread.", " or ".join(sorted(names)))
+        os._exit(1)
 
 
 def _num_bytes(media: Media) -> int:

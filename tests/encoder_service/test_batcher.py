@@ -1,6 +1,8 @@
 """Scheduling, with a tower that the test lets through one batch at a time."""
 
 import queue
+import subprocess
+import sys
 import time
 import weakref
 
@@ -8,14 +10,29 @@ import numpy as np
 import pytest
 import torch
 
+from encoder_service import batcher
 from encoder_service.batcher import Batcher
 from encoder_service.cache import EmbeddingCache
 from encoder_service.fair_queue import FairQueue
 from processors.inputs import Samples
 from protocol.errors import Unavailable
 from protocol.units import MediaError, Unit
+from tests.servers import ROOT
 
 WAIT = 10
+SPIN_AND_CLOSE = """
+import torch
+from tests.encoder_service.test_batcher import Rig, batcher
+
+class Spinning(Rig):
+    def encode(self, units, media):
+        self.batches.append(units)
+        while True:
+            torch.ones(64, 64) @ torch.ones(64, 64)
+
+batcher.CLOSE_SECONDS = 0.1
+Spinning().batcher.close()
+"""
 
 
 def unit(name, cost=1, tower="vision"):
@@ -152,6 +169,20 @@ def test_closing_ends_every_future(rig):
     rig.batcher.close()
     assert all(future.done() for future in futures)
     assert isinstance(rig.submit("late", "a").exception(0), Unavailable)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_closing_does_not_wait_for_a_hung_tower(rig, monkeypatch):
+    monkeypatch.setattr(batcher, "CLOSE_SECONDS", 0.1)
+    held, start = rig.submit("plug", "a"), time.monotonic()
+    rig.batcher.close()
+    assert time.monotonic() - start < WAIT / 2
+    assert isinstance(held.exception(0), Unavailable)
+
+
+def test_a_process_exits_without_aborting_while_its_tower_spins():
+    ended = subprocess.run([sys.executable, "-c", SPIN_AND_CLOSE], cwd=ROOT, capture_output=True, timeout=120)
+    assert ended.returncode == 1 and b"without waiting for the tower thread" in ended.stderr
 
 
 def test_a_stream_of_newcomers_does_not_starve_a_costly_unit():
