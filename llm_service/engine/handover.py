@@ -25,7 +25,8 @@ class Imports:
     def start_of(self, request: Request) -> int | None:
         """Where it would go on from after a hand-over, if it is to have one."""
         start = self._caches[0].last_reusable(len(request.token_ids))
-        if request.min_remote_tokens is None or start <= request.num_computed:
+        has_sampled = request.num_tokens > request.num_prompt_tokens  # a worker is only ever sent the prompt
+        if request.min_remote_tokens is None or has_sampled or start <= request.num_computed:
             return None
         return start if len(request.token_ids) - request.num_computed >= request.min_remote_tokens else None
 
