@@ -65,8 +65,8 @@ class CacheManager:
             first = self._first_seen(start, window)
             found = [pool.find(request.page_hash(index, self.page_size)) for index in range(first, end)]
             num_new = num_pages - max(first, end)
-            if window:
-                num_new = min(num_new, self._num_pages(window + self.lookahead + self.margin))
+            if window:  # a pool may be too small for two windows: the hit's, and a new one
+                num_new = min(num_new, self._num_pages(window + self.lookahead + self.margin), pool.size - len(found))
             if num_new + sum(map(pool.is_idle, found)) + num_spare > pool.num_free:
                 return False
             hits.append((first, found))

@@ -67,6 +67,16 @@ def test_a_request_that_has_sampled_is_not_sent_to_a_worker_after_preemption():
     assert world.tokens("short") == Model().expected(submit)[0]
 
 
+def test_a_prefix_hit_is_admitted_to_the_smallest_window_pool():
+    model = Model(window=17)
+    world, longer = World(model, window_pages=7), request("longer", [1] * 21, [2] * 20)
+    for submit in (request("first", [1] * 21, max_tokens=1), longer):
+        world.receive(submit)
+        world.finish()
+    assert world.outputs["longer"][0].progress.num_cached_tokens == 20
+    assert world.tokens("longer") == model.expected(longer)[0]
+
+
 def test_the_scheduler_needs_no_torch():
     code = "import sys, llm_service.engine.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
