@@ -51,6 +51,7 @@ class Engine:
 
     def step(self) -> list[Output] | None:
         """None if nothing can advance until a message arrives."""
+        num_preemptions = self.scheduler.num_preemptions
         plan = self.scheduler.plan()
         self.num_steps += bool(plan.requests)
         plan.step.census = self._is_census_due()
@@ -60,8 +61,8 @@ class Engine:
             num_left_running = self._num_stages - 1 or int(ahead)
         elif self._in_flight:
             num_left_running = len(self._in_flight) - 1
-        else:
-            return None
+        else:  # the next plan can use what a preemption has freed
+            return None if self.scheduler.num_preemptions == num_preemptions else []
         outputs = []
         while len(self._in_flight) > num_left_running:
             plan, wait = self._in_flight.popleft()

@@ -77,6 +77,18 @@ def test_a_prefix_hit_is_admitted_to_the_smallest_window_pool():
     assert world.tokens("longer") == model.expected(longer)[0]
 
 
+def test_the_engine_does_not_sleep_after_a_plan_that_only_preempts():
+    world = World(pages=5, step_tokens=1, ahead=False)
+    world.receive(request("older", [1], ("a", 2), ("late", 4)))
+    world.turn()
+    world.provide(world.needs[0])
+    world.receive(request("younger", [2], max_tokens=18, stop_token_ids=frozenset()))
+    while not world.scheduler.num_preemptions:
+        assert not world.is_idle
+        world.turn()
+    assert not world.is_idle
+
+
 def test_the_scheduler_needs_no_torch():
     code = "import sys, llm_service.engine.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
