@@ -21,7 +21,7 @@ class CacheManager:
     """Steps run in the order they are planned, so a page may be shared or reused as soon as its step is planned."""
 
     def __init__(self, shape: CacheShape, *, reuse: bool = True) -> None:
-        self.page_size, self._reuse = shape.page_size, reuse
+        self.page_size, self.reuse = shape.page_size, reuse
         self.lookahead, self.margin = shape.lookahead, shape.margin
         self.windows = list(shape.num_pages)
         self.pools = [Pool(size) for size in shape.num_pages.values()]
@@ -39,7 +39,7 @@ class CacheManager:
         if request.sampling.prompt_logprobs is not None and request.num_scored < request.num_prompt_tokens - 1:
             limit = min(limit, request.num_scored)
         runs, best = [0] * len(self.pools), 0  # for each pool, the cached pages in a row up to here
-        for index in range(limit // self.page_size if self._reuse else 0):
+        for index in range(limit // self.page_size if self.reuse else 0):
             digest = request.page_hash(index, self.page_size)
             runs = [run + 1 if pool.find(digest) else 0 for run, pool in zip(runs, self.pools, strict=True)]
             if not runs[0]:
@@ -110,7 +110,7 @@ class CacheManager:
         size = self.page_size
         num_known = min(request.num_computed, len(request.token_ids))
         num_final = max(0, min(num_known, len(request.token_ids) - self.lookahead))
-        for index in range(request.num_published, num_final // size if self._reuse else 0):
+        for index in range(request.num_published, num_final // size if self.reuse else 0):
             for pool, pages in zip(self.pools, request.pages, strict=True):
                 if pages[index]:
                     pool.publish(pages[index], request.page_hash(index, size))
@@ -141,7 +141,7 @@ class CacheManager:
 
     def _snapshot_stops(self, request: Request) -> tuple[int, ...]:
         """Where a later prompt is likely to part from this one: its last whole page, and where it left an earlier."""
-        if not (self.slots.size and self._reuse):
+        if not (self.slots.size and self.reuse):
             return ()
         return self.last_reusable(request.num_prompt_tokens), request.num_shared
 

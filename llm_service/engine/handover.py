@@ -32,6 +32,8 @@ class Imports:
 
     def has_twin(self, request: Request, start: int) -> bool:
         """Whether the same pages are already on their way, and will be a prefix hit."""
+        if not self._caches[0].reuse:
+            return False
         size = self._caches[0].page_size
         last = start // size - 1
         twins = (other for other in self._waiting.values() if other.num_computed == start)

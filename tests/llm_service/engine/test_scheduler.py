@@ -67,6 +67,16 @@ def test_a_request_that_has_sampled_is_not_sent_to_a_worker_after_preemption():
     assert world.tokens("short") == Model().expected(submit)[0]
 
 
+@pytest.mark.parametrize(("reuse", "asked"), [(True, ["a"]), (False, ["a", "b"])])
+def test_an_equal_prompt_waits_for_a_transfer_only_if_it_can_share_it(reuse, asked):
+    world = World(reuse=reuse)
+    for name in "ab":
+        submit = request(name, [1] * 10)
+        submit.min_remote_tokens = 0
+        world.receive(submit)
+    assert [reserved.request_id for reserved in world.turn().reservations] == asked
+
+
 def test_a_prefix_hit_is_admitted_to_the_smallest_window_pool():
     model = Model(window=17)
     world, longer = World(model, window_pages=7), request("longer", [1] * 21, [2] * 20)
