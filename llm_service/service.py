@@ -118,10 +118,15 @@ class LanguageService:
         tally: Tally,
         cache_salt: str = "",
         export: Export | None = None,
+        *,
+        is_first: bool = True,
     ) -> AsyncGenerator[Output, None]:
-        """Ends with an output that has a `finish_reason`, or raises. Closing it early aborts the request."""
+        """Ends with an output that has a `finish_reason`, or raises. Closing it early aborts the request.
+
+        Only the first of a request's choices can find the queue full, so that an answer is never refused half way.
+        """
         media_bytes = sum({work.unit.source: len(work.source) for work in prompt.work.values()}.values())
-        self._check_room(prompt, sampling)
+        self._check_room(prompt, sampling, is_first)
         self.admission.settle(request_id, media_bytes)
         generation = self._generations[request_id] = _Generation(prompt, tally, cache_salt, export)
         for key in prompt.work:
@@ -191,7 +196,7 @@ class LanguageService:
             generation.events.put_nowait(Unavailable(reason))
         self.admission.end_all(reason)  # those that are still being read or planned
 
-    def _check_room(self, prompt: Prompt, sampling: Sampling) -> None:
+    def _check_room(self, prompt: Prompt, sampling: Sampling, is_first: bool) -> None:
         if self._failure or self.is_frozen:
             raise Unavailable(self._failure or FROZEN)
         if not 0 < len(prompt.token_ids) <= self.max_model_len - sampling.max_tokens:
@@ -199,7 +204,7 @@ class LanguageService:
                 f"The prompt has {len(prompt.token_ids)} tokens and {sampling.max_tokens} more are asked for, "
                 f"but a request must have between 1 and {self.max_model_len}."
             )
-        if len(self._generations) >= self._options.max_queued_requests:
+        if is_first and len(self._generations) >= self._options.max_queued_requests:
             raise Overloaded(f"{len(self._generations)} requests are in progress, which is this server's limit.")
 
     async def _provide(self, need: Need, generation: _Generation) -> None:

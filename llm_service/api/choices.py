@@ -139,7 +139,9 @@ class Generation:
 
     async def _run(self, choice: Choice) -> AsyncGenerator[Delta, None]:
         name = f"{self.request_id}-{choice.index}" if choice.index else self.request_id
-        outputs = self._service.generate(name, choice.prompt, choice.sampling, choice.tally, self._body.cache_salt)
+        outputs = self._service.generate(
+            name, choice.prompt, choice.sampling, choice.tally, self._body.cache_salt, is_first=not choice.index
+        )
         async with aclosing(outputs):
             async for output in outputs:
                 if (delta := choice.advance(output)).finish_reason:

@@ -51,7 +51,7 @@ class ScriptedService:
     def why_not_ready(self):
         return "The engine is loading."
 
-    async def generate(self, request_id, prompt, sampling, tally, cache_salt=""):
+    async def generate(self, request_id, prompt, sampling, tally, cache_salt, is_first):
         self.prompts.append(prompt)
         for step in self.steps:
             yield await self._take(step)
@@ -302,7 +302,7 @@ def test_the_openapi_document_describes_the_bodies(http):
 
 
 def test_the_epd_block_covers_every_choice(service, http, monkeypatch):
-    async def generate(request_id, prompt, sampling, tally, cache_salt=""):
+    async def generate(request_id, prompt, sampling, tally, cache_salt, is_first):
         follows = request_id.endswith("-1")
         tally.count(b"shared", "cached" if follows else "remote")
         tally.count(b"again", "local" if follows else "skipped")

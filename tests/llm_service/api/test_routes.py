@@ -184,3 +184,8 @@ def test_media_options_change_the_count_or_are_refused(server):
     assert count("video", "clip.mp4", max_frames=2) < count("video", "clip.mp4")
     with pytest.raises(openai.BadRequestError, match="max_frames"):
         count("video", "clip.mp4", max_frames=10**6)
+
+
+def test_more_choices_than_the_queue_has_places(server):
+    assert [choice.token_ids for choice in chat(server, n=20).choices] == [GREEDY] * 20
+    assert [choice.text for choice in complete(server, [PROMPT] * 20, max_tokens=len(GREEDY)).choices] == [TEXT] * 20
