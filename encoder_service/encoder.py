@@ -1,7 +1,6 @@
 """A model's towers behind one call, with no sockets: the encoder service and the local fallback are both this."""
 
 import logging
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -20,6 +19,7 @@ from encoder_service.options import EncoderOptions
 from encoder_service.towers.base import Tower, load_towers, warm_up
 from encoder_service.towers.whisper import Whisper
 from modeling.checkpoint import Checkpoint
+from modeling.cores import num_cores
 from modeling.device import choose_device, choose_dtype, dtype_name
 from modeling.options import DEFAULT_MODEL
 from processors.base import load_processor
@@ -56,7 +56,7 @@ class Encoder:
         self._stream, self._downloads = (torch.cuda.Stream(self.device) if on_gpu else None for _ in range(2))
         self._jpegs: GpuJpegs | None = None
         # The units of a clip wait for one decoder, so it takes more threads than cores to feed a GPU with video.
-        num_threads = options.media_threads or min(16, os.cpu_count() or 1) * (2 if on_gpu else 1)
+        num_threads = options.media_threads or min(16, num_cores()) * (2 if on_gpu else 1)
         batch_cost = options.encoder_batch_cost or (16384 if on_gpu else 1024)
         if fallback:
             num_threads, batch_cost = min(num_threads, _FALLBACK_THREADS), min(batch_cost, _FALLBACK_BATCH_COST)

@@ -14,6 +14,7 @@ import msgspec
 
 from llm_service.engine.options import EngineOptions
 from llm_service.parallel.hosts import torchrun_rank
+from modeling.cores import num_cores
 from modeling.options import ModelOptions
 from protocol import pipe
 from protocol.errors import SetupError
@@ -115,6 +116,6 @@ def _environment(rank: int, size: int) -> dict[str, str]:
     """What torchrun would set, for ranks that are all on this machine."""
     defaults = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}  # loopback
     if size > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // size))
+        defaults["OMP_NUM_THREADS"] = str(max(1, num_cores() // size))
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     return defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
