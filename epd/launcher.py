@@ -72,7 +72,7 @@ class _Stage:
 class _Supervisor:
     def __init__(self, llm: _Stage, encoders: list[_Stage], prefillers: list[_Stage], url: str) -> None:
         self._llm, self._encoders, self._prefillers, self._url = llm, encoders, prefillers, url
-        self._num_signals = 0
+        self._num_signals, self._reason = 0, ""
 
     def run(self) -> int:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -117,6 +117,9 @@ class _Supervisor:
             response = client.get(f"{self._url}/ready")
         except httpx.TransportError:
             return False
+        if response.status_code == 503 and (reason := response.json()["error"]["message"]) != self._reason:
+            logger.info("Not ready yet: %s", reason)
+            self._reason = reason
         wanted = {"encoders": self._encoders, "prefillers": self._prefillers}
         return response.is_success and all(response.json().get(kind, 0) >= len(all_) for kind, all_ in wanted.items())
 

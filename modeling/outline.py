@@ -111,7 +111,8 @@ class Outline(Checkpoint):
         ):
             try:
                 found = parse_safetensors_file_metadata(self.name, name, revision=self._revision).tensors
-            except (OSError, httpx.HTTPError, errors.SafetensorsParsingError):
+            except (OSError, httpx.HTTPError, errors.SafetensorsParsingError) as error:
+                self.check_hub(name, error)
                 return None
             size = max((tensor.data_offsets[1] for tensor in found.values()), default=0)
             return Header({key: (tensor.dtype, tensor.shape) for key, tensor in found.items()}, size)

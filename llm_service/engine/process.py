@@ -1,6 +1,5 @@
 """One rank's process. The front starts it, with a socket to talk over and its place in the environment."""
 
-import logging
 import os
 import queue
 import signal
@@ -22,6 +21,7 @@ from modeling.device import choose_dtype
 from protocol import pipe
 from protocol.errors import SetupError
 from protocol.generation import Failed, ToEngine
+from protocol.logs import start_logging
 
 _IDLE_SECONDS = 1.0  # between signs of life to the front and the other ranks
 _WORTH_COMPILING = 512  # the hidden size from which a CPU's loops repay the seconds of their compilation
@@ -31,8 +31,7 @@ def main(connection: socket.socket) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole process group, but the front's to handle
         signal.signal(number, signal.SIG_IGN)
     launch = msgspec.msgpack.decode(pipe.receive(connection), type=Launch)
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {os.environ['RANK']}: %(message)s")
-    logging.getLogger("llm_service").setLevel(launch.log_level)
+    start_logging(f"rank {os.environ['RANK']}", launch.log_level)
     inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     try:
