@@ -1,5 +1,6 @@
 # make serve ARGS="MODEL --port 8001"      make test ARGS="tests/protocol -x"
 PYTHON ?= python3
+WORKERS ?= 3
 BIN := .venv/bin
 
 .PHONY: serve test lint
@@ -9,7 +10,7 @@ serve: .venv/.installed
 	@exec $(BIN)/epd serve $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
