@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(900)
 
 @pytest.fixture(scope="module")
 def server():
-    with servers.serve(SMOLVLM, "--dtype=float32", "--device=cpu", env={"OMP_NUM_THREADS": "2"}) as started:
+    with servers.serve(SMOLVLM, "--dtype=float32", "--device=cpu") as started:
         yield started
 
 

@@ -83,7 +83,7 @@ def test_smolvlm_text_equals_transformers():
         {"role": "assistant", "content": "你好"},
         {"role": "user", "content": "filename?"},
     ]
-    reference = AutoTokenizer.from_pretrained(Checkpoint(ModelOptions(SMOLVLM)).file("tokenizer.json").parent)
+    reference = AutoTokenizer.from_pretrained(SMOLVLM)
     expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert build(SMOLVLM, messages).token_ids == expected
 

@@ -51,7 +51,8 @@ def read(video, groups):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_frame_alone_equals_a_plain_decode(kind):
-    data = make_video(*KINDS[kind])
+    with ThreadPoolExecutor(1) as spare:  # as root, SVT-AV1 leaves its caller's thread at real-time priority
+        data = spare.submit(make_video, *KINDS[kind]).result()
     video, expected = probe_video(data, LIMITS), decode_plainly(data)
     assert (len(video.frames), video.rate) == (len(expected), 10)
     for index, (_, pixels) in enumerate(expected):
