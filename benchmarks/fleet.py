@@ -32,6 +32,7 @@ ALL_CORES = {"OMP_NUM_THREADS": str(len(CORES))}
 BURST = 200
 NUM_UNITS, UNIT_SECONDS = 256, 0.1
 SOURCE_BYTES, RESULT_BYTES = 50_000, 64 * 576 * 2  # a frame's packets, and a SmolVLM2-256M tile in bfloat16
+LARGE_RESULT_BYTES = 2040 * 4096 * 2  # a 1080p image of MiMo's
 
 
 @dataclass(frozen=True)
@@ -233,9 +234,24 @@ async def speed_up(http: httpx.AsyncClient, stack: ExitStack, repeats: int | Non
         yield Row(name, f"{gain:.1f}, {gain / count:.0%} of linear", "85%", gain / count >= 0.85)
 
 
+async def link(http: httpx.AsyncClient, stack: ExitStack, repeats: int | None) -> AsyncIterator[Row]:
+    for encrypt in (False, True):
+        options, rates = {"shared_key": os.urandom(16).hex(), "encrypt": encrypt}, []
+        (encoder,) = stack.enter_context(stand_ins.stand_ins(**options))
+        async with stand_ins.open_pool(encoder.address, **options) as pool:
+            await stand_ins.until(lambda: pool.num_encoders == 1)
+            for _ in range(repeats or 5):
+                works = [stand_ins.make_work(os.urandom(SOURCE_BYTES), LARGE_RESULT_BYTES // 16) for _ in range(32)]
+                start, num_bytes = time.perf_counter(), 0
+                for answer in asyncio.as_completed([pool.encode(work, "images") for work in works]):
+                    num_bytes += len((await answer)[0])
+                rates.append(num_bytes / (time.perf_counter() - start))
+        yield Row(f"Embeddings over loopback{' with CURVE' * encrypt}", f"{statistics.median(rates) / 1e9:.2f} GB/s")
+
+
 ITEMS = {
     item.__name__.replace("_", "-"): item
-    for item in (burst, second_turn, small_image, slow_link, two_encoders, overlap, speed_up)
+    for item in (burst, second_turn, small_image, slow_link, two_encoders, overlap, speed_up, link)
 }
 
 
