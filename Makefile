@@ -10,7 +10,7 @@ serve: .venv/.installed
 	@exec $(BIN)/epd serve $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

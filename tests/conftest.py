@@ -16,6 +16,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share servers stay in one worker. The long files at the top go first, so that none is left to last."""
+    items.sort(key=lambda item: item.path.parent.name not in ("tests", "uploads"))
+    for item in items:
+        shares_servers = item.path.parent.name in ("uploads", "api")
+        group = item.path.parent.name if shares_servers else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def device():
     """The GPU where there is one, so that the same tests cover the Triton path."""

@@ -47,7 +47,7 @@ def pipeline(family, tp):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("tp", [1, 2, 4])
+@pytest.mark.parametrize("tp", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", goldens.CHECKPOINTS)
 def test_every_way_of_serving(family, tp):
     cases = goldens.cases(family)

@@ -67,6 +67,7 @@ def test_speech(server):
     assert "yellow" in response.choices[0].message.content.lower()
 
 
+@pytest.mark.slow
 def test_high_detail_gives_transformers_tokens(server, oracle):
     question = "Describe this image."
     response = ask(server, "image", "photos/cat.jpg", question, detail="high")
