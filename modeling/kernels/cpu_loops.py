@@ -4,15 +4,11 @@ A tensor comes as its address, and `like` is an empty array of its type: bfloat1
 attention are C functions that every thread of an OpenMP team calls, with the address of their packed arguments.
 """
 
-import os
 from functools import cache
 from typing import Any
 
-import numpy as np
-
-os.environ.pop("NUMBA_CPU_NAME", None)  # the image sets it to compile librosa ahead, but these need this CPU's vectors
-
 import numba
+import numpy as np
 from numba.extending import intrinsic, overload
 
 _FLOAT, _INDEX, _WORD = np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.int64)
