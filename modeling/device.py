@@ -1,8 +1,13 @@
 """Turns `--device` and `--dtype` into torch's terms."""
 
+import os
+
 import torch
 
 from protocol.errors import SetupError
+
+# oneDNN compiles a CPU's product for each count of rows. It and torch each keep 1,024 of them: hundreds of megabytes.
+_ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 def choose_device(name: str) -> torch.device:
@@ -19,6 +24,9 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Also sets torch up for it, so this comes before the process's first product."""
+    for variable, capacity in _ONEDNN_CACHES.items():
+        os.environ.setdefault(variable, capacity)
     if name == "auto":
         # Without the instructions, a CPU multiplies bfloat16 matrices several times slower than float32 ones.
         native = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
