@@ -8,5 +8,5 @@ def start_logging(name: str, level: int | str) -> None:
         level=level, format=f"%(asctime)s %(levelname)s {name}[%(process)d] %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
     )
     # These log every URL that they fetch, and a media URL may hold a credential.
-    for library in ("httpx", "httpcore"):
+    for library in ("httpx", "httpcore", "httpx2", "httpcore2"):
         logging.getLogger(library).setLevel(logging.WARNING)
