@@ -235,6 +235,8 @@ class RandomStore:
         if "_scale" in name:
             values = (1 + 0.1 * values.clamp(-3, 3)) * (1.0 if stored else 0.004)
         elif len(shape) > 1:
+            if "o_proj" in name:  # random attention averages a prompt: at full gain, deep layers see all tokens alike
+                values = values / 4
             values = values * (4.0 if stored else 1.0 if "embed_tokens" in name else math.prod(shape[1:]) ** -0.5)
         else:
             values = 1 + 0.02 * values if name.endswith("weight") else 0.002 * values
