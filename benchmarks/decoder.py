@@ -24,6 +24,7 @@ PREFILLS = ((8, CONTEXT), (1, 8 * CONTEXT))  # prompts, and the tokens of each
 # Batch 1, larger batches, prefill.
 TARGETS = dict.fromkeys(sizes.MODELS, (2.2, 1.6, 2.5)) | {"mimo": (1.8, 1.35, 2.0)}
 WORKING_BYTES, LAYER_CACHE_BYTES = 9e9, 1e9  # what is kept free of weights
+PEER_WORKING_BYTES = 36e9  # and beside that for transformers, which can hold a prompt's whole attention matrix
 
 
 @dataclass
@@ -98,6 +99,16 @@ def measure_peer(name: str, config: Config, device: torch.device) -> list[str]:
     return cells
 
 
+def compare(name: str, folder: Path, device: torch.device, rates: Rates, num_layers: int) -> None:
+    """Both at one depth: transformers holds every weight in bfloat16, so fewer layers fit."""
+    config, model = write(name, folder, num_layers)
+    rows = measure(start(folder, device), name, model, rates)
+    free_memory()
+    print(f"| Work, {num_layers} layers | ms | transformers, ms |")
+    for row, cell in zip(rows, measure_peer(name, config, device), strict=True):
+        print(f"| {row.work} | {row.seconds * 1e3:.2f} | {cell} |", flush=True)
+
+
 def profile(driver: Driver) -> None:
     def show(title: str, run: Callable[[], object], repeats: int) -> None:
         torch.cuda.synchronize()
@@ -136,9 +147,8 @@ def run(name: str, folder: Path, device: torch.device, rates: Rates, arguments: 
     del driver, loaded
     free_memory()
     if arguments.transformers:
-        depth = min(num_layers, most_layers(name, folder, device, lambda model: BF16 * model.num_weights))
-        cells = measure_peer(name, write(name, folder, depth)[0], device)
-        print(f"transformers, {depth} layers in bfloat16, ms for the same rows: {', '.join(cells)}", flush=True)
+        depth = most_layers(name, folder, device, lambda model: BF16 * model.num_weights + PEER_WORKING_BYTES)
+        compare(name, folder, device, rates, min(depth, num_layers))
 
 
 def main() -> None:

@@ -6,7 +6,6 @@ python -m benchmarks.pipeline [mimo] [kimi] [--layers 6]
 import argparse
 import base64
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -16,6 +15,7 @@ from typing import Any
 import httpx
 
 from benchmarks import sizes
+from modeling.cores import num_cores
 from tests import servers
 from tests.paths import MEDIA
 
@@ -58,7 +58,7 @@ def measure(name: str, num_layers: int) -> list[str]:
         "--max-model-len=32768",
         "--kv-cache-memory-bytes=2000000000",
     ]
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 4))}
+    threads = {"OMP_NUM_THREADS": str(max(1, num_cores() // 4))}
     rows = []
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -21,6 +21,7 @@ from benchmarks import sizes
 from benchmarks.driver import Driver, free_memory
 from epd.bench.options import WorkloadOptions
 from epd.bench.workload import Dialect, Workload
+from modeling.cores import num_cores
 from tests import servers
 
 CONCURRENCY, LENGTH, SEED = 128, 1024, 1
@@ -58,7 +59,8 @@ def engine_alone(folder: Path, device: torch.device, waves: int) -> float:
 
 def over_http(folder: Path, flags: tuple[str, ...], load: dict[str, Any]) -> dict[str, Any]:
     report = folder / "report.json"
-    with servers.serve(folder, "--load-format=dummy", *_flags(LIMITS), *flags) as server:
+    threads = {"OMP_NUM_THREADS": str(num_cores())}  # as users have it; the tests' servers get one
+    with servers.serve(folder, "--load-format=dummy", *_flags(LIMITS), *flags, env=threads) as server:
         command = [sys.executable, "-m", "epd", "bench", *_flags(load | {"url": server.url, "output_json": report})]
         subprocess.run(command, check=True, stdout=sys.stderr)
     return json.loads(report.read_text())
