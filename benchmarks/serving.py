@@ -35,6 +35,7 @@ TEXT = {
 }
 IMAGES = {"separate": ("--encoders=1",), "local": ("--encoders=0",)}
 IMAGE_LOAD = {"mix": "image:3,text:1", "image_size": "1024x1024", "input_len": 128, "output_len": 128}
+IMAGE_REQUESTS, IMAGE_CONCURRENCY = 512, 32  # enough requests for a P99
 
 
 def text_load(waves: int) -> dict[str, Any]:
@@ -89,7 +90,11 @@ def run(folder: Path, device: torch.device, parts: list[str], waves: int) -> Non
             report = over_http(folder, TEXT[part], text_load(waves) | {"max_concurrency": CONCURRENCY})
             print(row(part, report, alone if part == "bf16" else None), flush=True)
         else:
-            load = IMAGE_LOAD | {"num_prompts": waves * CONCURRENCY, "max_concurrency": 32, "seed": SEED}
+            load = IMAGE_LOAD | {
+                "num_prompts": waves * IMAGE_REQUESTS,
+                "max_concurrency": IMAGE_CONCURRENCY,
+                "seed": SEED,
+            }
             print(row(part, over_http(folder, IMAGES[part], load), None), flush=True)
 
 
@@ -98,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=names)
     parser.add_argument("--layers", type=int, default=6)
-    parser.add_argument("--waves", type=int, default=1, help=f"each part sends {CONCURRENCY} requests this many times")
+    parser.add_argument("--waves", type=int, default=1, help="each part sends this many times its requests")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(names):
         parser.error(f"there is no part named {', '.join(sorted(unknown))}")
