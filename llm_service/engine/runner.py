@@ -15,7 +15,7 @@ from llm_service.engine.memory import allocate
 from llm_service.engine.pages import PageStore
 from llm_service.engine.speculation import Speculator
 from llm_service.engine.step import LAST_SAMPLED, Step
-from llm_service.engine.transfer import move, upload
+from llm_service.engine.transfer import upload, upload_bytes
 from llm_service.models.decoder import Decoder
 from llm_service.models.draft import Draft
 from llm_service.models.feed_forward import Experts
@@ -163,7 +163,7 @@ class Runner:
         if self._ranks.control.rank == 0:
             width = x.shape[1] * x.element_size()
             pieces = [self.embeddings[span.key][span.offset * width :][: span.count * width] for span in step.spans]
-            rows = move(torch.frombuffer(bytearray().join(pieces), dtype=x.dtype), self._device).view(len(places), -1)
+            rows = upload_bytes(pieces, self._device).view(x.dtype).view(len(places), -1)
         else:
             rows = x.new_empty(len(places), x.shape[1])
         x[upload(places, np.int64, self._device)] = self._ranks.tp.broadcast(rows)

@@ -16,6 +16,14 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+def upload_bytes(pieces: Sequence[memoryview], device: torch.device) -> Tensor:
+    """Joined, in one copy on one thread: `pin_memory` would wake a pool of threads, which then spin between steps."""
+    arrays = [np.frombuffer(piece, np.uint8) for piece in pieces]
+    staged = torch.empty(sum(map(len, arrays)), dtype=torch.uint8, pin_memory=device.type == "cuda")
+    np.concatenate(arrays, out=staged.numpy())
+    return staged.to(device, non_blocking=True)
+
+
 class Download:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
