@@ -3,6 +3,7 @@
 import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -53,12 +54,21 @@ class Graphed:
         self._buffers = [None if like is None else like.new_zeros(most, *like.shape[1:]) for like in (x, *others)]
         self._update(*self._buffers)  # compiles
         gc.collect()  # a dead graph that was collected during a capture would end it
-        graphs, pool = {}, torch.cuda.graph_pool_handle()
+        graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), _capture_stream(torch.cuda.current_stream(x.device))
         for size in _SIZES[_SIZES.index(most) :: -1]:  # the largest first, so that the others fit in its memory
             graphs[size] = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graphs[size], pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graphs[size], pool, stream, capture_error_mode="thread_local"):
                 self._update(*(None if buffer is None else buffer[:size] for buffer in self._buffers))
         self._graphs = graphs
+
+
+@cache
+def _capture_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
+    """torch's default is one stream for the whole process, on the first GPU that captured.
+
+    Graphs captured on one stream share cuBLAS's workspace, so two encoders that replayed them at once would hang.
+    """
+    return torch.cuda.Stream(replaying.device)
 
 
 def _padded(num_rows: int) -> int:

@@ -1,12 +1,17 @@
 import asyncio
+from contextlib import closing
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
+from prometheus_client import CollectorRegistry
 
 from encoder_service.encoder import Encoder
 from encoder_service.options import EncoderOptions
+from llm_service.encoders.spread import SpreadEncoder
 from llm_service.encoders.trial import DecodeTrial
+from llm_service.parallel.ranks import rank_devices
 from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.layout import Rows, Work
@@ -48,6 +53,20 @@ async def test_the_encoder_command_returns_the_local_rows_over_an_encrypted_link
                 assert data.cast("f").tolist() == pytest.approx(expected.data.cast("f").tolist(), abs=1e-5)
             with pytest.raises(MediaError):
                 await pool.encode(plan(local, "image", MEDIA / "truncated.jpg")[0], "request")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the towers replay graphs only on a GPU")
+def test_the_towers_of_two_ranks_work_at_once(local):
+    """On two GPUs where there are two, and otherwise on one."""
+    files = [("image", "photo.png"), ("image", "tall.png"), ("audio", "short.wav")]
+    works = [work for modality, name in files for work in plan(local, modality, MIMO / "inputs" / name)]
+    expected = [local.submit(work.unit, work.source, "request").result().data for work in works]
+    settings = rank_devices("cuda", 2), MediaLimits(), EncoderOptions(embedding_cache_mb=0), CollectorRegistry()
+    with closing(SpreadEncoder(Checkpoint(MODEL), *settings)) as spread:
+        for work, rows in list(zip(works, expected, strict=True)) * 100:
+            for future in [spread.submit(work.unit, work.source, owner) for owner in "ab"]:
+                found = np.frombuffer(future.result(timeout=10).data, np.float32)
+                np.testing.assert_allclose(found, np.frombuffer(rows, np.float32), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("is_sticky", [False, True])
