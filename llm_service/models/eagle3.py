@@ -103,7 +103,7 @@ def _boundaries(config: Config, num_layers: int) -> tuple[int, ...]:
 
 def _frequencies(config: Config, width: int, device: torch.device) -> Tensor:
     rope = rope_settings(config, "yarn")
-    rope["rope_theta"] = rope["rope_theta"] or 1e4
+    rope["rope_theta"] = rope.get("rope_theta") or 1e4
     return frequencies(width, rope["rope_theta"], device) if rope["type"] == "default" else yarn(width, rope, device)
 
 

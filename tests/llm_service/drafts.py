@@ -37,7 +37,8 @@ class Eagle3(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         sizes = {"hidden_size": hidden, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-        sizes |= {"rms_norm_eps": 1e-6, "rope_parameters": YARN, "max_position_embeddings": 256}
+        sizes |= {"rms_norm_eps": 1e-6, "max_position_embeddings": 256}
+        sizes["rope_parameters"] = settings.pop("rope_parameters", YARN)
         config = llama.LlamaConfig(**sizes, attn_implementation="eager")
         self.midlayer = layer = llama.LlamaDecoderLayer(config, 0)
         for name in ("q_proj", "k_proj", "v_proj"):

@@ -156,7 +156,12 @@ def test_mtp_reads_the_rows_of_media(with_mtp, device):
 
 
 @pytest.mark.parametrize(
-    "config", [{IDS: [0, 1, 2]}, {"eagle_config": {IDS: [-1, 0, 1]}, "norm_before_residual": True}]
+    "config",
+    [
+        {IDS: [0, 1, 2]},
+        {IDS: [0, 1, 2], "rope_parameters": None},
+        {"eagle_config": {IDS: [-1, 0, 1]}, "norm_before_residual": True},
+    ],
 )
 def test_eagle3_guesses_as_transformers_layers_do(config, tmp_path, device):
     target, draft = make("m2", tmp_path / "m2"), drafts.Eagle3(tmp_path / "draft", 128, VOCAB, **config)
