@@ -23,6 +23,7 @@ BATCHES = (1, 32, 128)
 PREFILLS = ((8, CONTEXT), (1, 8 * CONTEXT))  # prompts, and the tokens of each
 # Batch 1, larger batches, prefill.
 TARGETS = dict.fromkeys(sizes.MODELS, (2.2, 1.6, 2.5)) | {"mimo": (1.8, 1.35, 2.0)}
+DRAFTS = {"mimo": "mtp", "kimi": "eagle3", "minimax-m2": "eagle3"}
 WORKING_BYTES, LAYER_CACHE_BYTES = 9e9, 1e9  # what is kept free of weights
 PEER_WORKING_BYTES = 36e9  # and beside that for transformers, which can hold a prompt's whole attention matrix
 
@@ -84,7 +85,7 @@ def measure_drafts(driver: Driver, num_drafts: int, plain: list[Row]) -> str:
         even = np.interp(cost, np.polyval(np.ones(num_drafts + 1), chances), chances)
         verdict = f"even at {even:.0%}" if cost <= num_drafts + 1 else "never even"
         cells.append(f"batch {batch}: {seconds * 1e3:.2f} ms, {cost:.2f} plain steps, {verdict}")
-    return f"MTP, {num_drafts} drafted: {'; '.join(cells)}"
+    return f"{num_drafts} drafted: {'; '.join(cells)}"
 
 
 def measure_peer(name: str, config: Config, device: torch.device) -> list[str]:
@@ -139,11 +140,13 @@ def run(name: str, folder: Path, device: torch.device, rates: Rates, arguments: 
     if arguments.profile:
         profile(driver)
     loaded = driver.model
-    for num_drafts in arguments.drafts if name == "mimo" else ():
+    for num_drafts in arguments.drafts if name in DRAFTS else ():
         del driver
         free_memory()
-        driver = start(folder, device, loaded=loaded, speculative="mtp", num_speculative_tokens=num_drafts)
-        print(measure_drafts(driver, num_drafts, rows), flush=True)
+        draft = str(sizes.eagle3(folder / "draft", loaded.sizes.hidden)) if DRAFTS[name] == "eagle3" else None
+        options = {"speculative": DRAFTS[name], "draft_model": draft, "num_speculative_tokens": num_drafts}
+        driver = start(folder, device, loaded=loaded, **options)
+        print(f"{DRAFTS[name]}, {measure_drafts(driver, num_drafts, rows)}", flush=True)
     del driver, loaded
     free_memory()
     if arguments.transformers:
@@ -155,7 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(sizes.MODELS)}; all by default")
     parser.add_argument("--layers", type=int, help="by default, as many as fit")
-    parser.add_argument("--drafts", type=int, nargs="*", default=[1, 3], help="speculative tokens to try with MiMo")
+    parser.add_argument("--drafts", type=int, nargs="*", default=[1, 3], help="speculative tokens to try")
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The least time that a decoder's step can take, from its config and the machine's measured rates.
+"""The time that a decoder's step would take at the machine's measured rates of copying and multiplying.
 
 Weights count as their publisher stores them. Activations, norms and the sampler count as free.
 """

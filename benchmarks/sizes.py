@@ -160,6 +160,16 @@ def minimax_text(folder: Path, num_layers: int) -> Path:
     )
 
 
+def eagle3(folder: Path, hidden: int) -> Path:
+    """A draft for a model this wide, in a Llama's proportions. These sizes are assumed, not a published draft's."""
+    folder.mkdir(exist_ok=True)
+    config = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000}
+    config |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "rms_norm_eps": 1e-5}
+    config |= {"num_attention_heads": hidden // 128, "num_key_value_heads": 8}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 MODELS: dict[str, Callable[[Path, int], Path]] = {
     "mimo": mimo,
     "kimi": kimi,
