@@ -92,16 +92,20 @@ def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
     dist.init_process_group("gloo", rendezvous, _LOADED_WITHIN, rank=rank, world_size=size)
     if num_local < size:
         threading.Thread(target=_watch_hosts, args=(dist.new_group(timeout=_LOST_AFTER),), daemon=True).start()
-    backend = "nccl" if device.type == "cuda" and num_sharing == 1 else "gloo"  # NCCL refuses two ranks on one GPU
+    dist.all_reduce(most := torch.tensor(num_sharing), dist.ReduceOp.MAX)  # so that all hosts choose one back end
+    num_sharing = int(most)
+    fastest = "nccl" if device.type == "cuda" and num_sharing == 1 else "gloo"  # NCCL refuses two ranks on one GPU
 
-    def form(members: list[int]) -> Group | None:
+    def form(members: list[int], backend: str = fastest) -> Group | None:
         """Every rank must take part in forming every group."""
         handle = dist.new_group(members, backend=backend) if len(members) > 1 else None
         return Group(sorted(members).index(rank), len(members), handle) if rank in members else None
 
     tp, everyone = layout.tp, list(range(size))
     stages = [form(everyone[first : first + tp]) for first in range(0, size, tp)]
-    edges = [form([source, (source + tp) % size]) if layout.pp > 1 else None for source in everyone]
+    edges = [form([source, source + tp]) for source in range(size - tp)]
+    # The first stage takes a step's few results only after it has sent later steps, and NCCL needs one order on all.
+    edges += [form([size - tp + first, first], "gloo") if layout.pp > 1 else None for first in range(tp)]
     own = stages[rank // tp] or Group()
     return Ranks(
         device,
