@@ -48,7 +48,7 @@ class Encoder:
         self.towers = load_towers(checkpoint, self.device, self.dtype)
         self.cache = EmbeddingCache(options.embedding_cache_mb * _MIB)
         self.fault: str | None = None  # once set, only a new process can encode
-        self._model = checkpoint.options
+        self._model, self._working_bytes = checkpoint.options, 0
         self._whisper: Whisper | None = None
         self._whisper_lock, self._launch_lock = threading.Lock(), threading.Lock()
 
@@ -92,6 +92,14 @@ class Encoder:
     def submit(self, unit: Unit, source: bytes, owner: str) -> Future[Encoded]:
         """Never blocks. The future can be cancelled, and fails with MediaError or, if we are at fault, Unavailable."""
         return self._batcher.submit(unit, source, owner)
+
+    def reserve(self) -> None:
+        """Takes a fallback's working memory in one block, freed at once: the allocator keeps it for later tensors.
+
+        Building another encoder empties the allocator on every GPU, so call this again after that.
+        """
+        with self._computing():
+            torch.empty(self._working_bytes, dtype=torch.uint8, device=self.device)
 
     def close(self) -> None:
         self._batcher.close()
@@ -177,9 +185,9 @@ class Encoder:
                 if reserve:
                     peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
                     spare = peak // 4 + (_FALLBACK_SPEECH_BYTES if self.processor.transcribes else 0)
-                    # One block, freed at once: the allocator keeps it, and cuts any later tensor from it.
+                    self._working_bytes = peak + spare
                     torch.cuda.empty_cache()
-                    torch.empty(peak + spare, dtype=torch.uint8, device=self.device)
+                    self.reserve()
         except torch.OutOfMemoryError:
             advice = "Free some, or pass --no-local-encode." if reserve else "Free some, or choose another --device."
             raise SetupError(f"{self.device} has too little free memory to run the towers. {advice}") from None

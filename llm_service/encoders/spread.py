@@ -31,6 +31,8 @@ class SpreadEncoder:
                 stack.enter_context(closing(Encoder(_on(checkpoint, device), limits, options, fallback=True)))
                 for device in devices
             ]
+            for encoder in self._encoders:
+                encoder.reserve()
             self.close = stack.pop_all().close
         self._units = Counter("epd_local_units", "Units given to each rank's towers.", ["rank"], registry=registry)
         self._last = -1

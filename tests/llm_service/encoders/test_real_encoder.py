@@ -5,8 +5,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from prometheus_client import CollectorRegistry
 
+from benchmarks import sizes
 from encoder_service.encoder import Encoder
 from encoder_service.options import EncoderOptions
 from llm_service.encoders.spread import SpreadEncoder
@@ -95,3 +97,16 @@ async def test_the_trial_runs_the_real_decoder_and_passes_files_that_do_not_cras
     finally:
         await trial.close()
     assert "untested" not in caplog.text
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="memory is reserved only on a GPU")
+def test_every_rank_keeps_the_memory_that_it_reserved(tmp_path):
+    model = ModelOptions(str(sizes.mimo(tmp_path, 1)), load_format="dummy")
+    devices, picture = rank_devices("cuda", 2), tmp_path / "large.jpg"
+    Image.new("RGB", (2048, 2048)).save(picture)
+    settings = MediaLimits(), EncoderOptions(embedding_cache_mb=0), CollectorRegistry()
+    with closing(SpreadEncoder(Checkpoint(model), devices, *settings)) as spread:
+        (work,), held = plan(spread._encoders[0], "image", picture), sum(map(torch.cuda.memory_reserved, set(devices)))
+        for _ in devices:
+            spread.submit(work.unit, work.source, "request").result()
+        assert sum(map(torch.cuda.memory_reserved, set(devices))) - held < 16 << 20
