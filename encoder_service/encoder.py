@@ -98,7 +98,7 @@ class Encoder:
 
         Building another encoder empties the allocator on every GPU, so call this again after that.
         """
-        with self._computing():
+        with self._needing_memory(fallback=True), self._computing():
             torch.empty(self._working_bytes, dtype=torch.uint8, device=self.device)
 
     def close(self) -> None:
@@ -173,23 +173,27 @@ class Encoder:
         """To reserve, runs the largest work and leaves that much in torch's allocator."""
         towers: list[Tower] = list(self.towers.values())
         torch.cuda.synchronize(self.device)  # the weights were made on the default stream
-        try:
-            with self._computing():
-                torch.cuda.reset_peak_memory_stats()
-                for tower in towers:
-                    warm_up(tower, batch_cost)
-                    if reserve:
-                        tower([tower.blank(tower.max_cost)])
-                if self._whisper is not None:
-                    self._whisper.warm_up()
+        with self._needing_memory(fallback=reserve), self._computing():
+            torch.cuda.reset_peak_memory_stats()
+            for tower in towers:
+                warm_up(tower, batch_cost)
                 if reserve:
-                    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-                    spare = peak // 4 + (_FALLBACK_SPEECH_BYTES if self.processor.transcribes else 0)
-                    self._working_bytes = peak + spare
-                    torch.cuda.empty_cache()
-                    self.reserve()
+                    tower([tower.blank(tower.max_cost)])
+            if self._whisper is not None:
+                self._whisper.warm_up()
+            if reserve:
+                peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+                spare = peak // 4 + (_FALLBACK_SPEECH_BYTES if self.processor.transcribes else 0)
+                self._working_bytes = peak + spare
+                torch.cuda.empty_cache()
+                self.reserve()
+
+    @contextmanager
+    def _needing_memory(self, *, fallback: bool) -> Iterator[None]:
+        try:
+            yield
         except torch.OutOfMemoryError:
-            advice = "Free some, or pass --no-local-encode." if reserve else "Free some, or choose another --device."
+            advice = "Free some, or pass --no-local-encode." if fallback else "Free some, or choose another --device."
             raise SetupError(f"{self.device} has too little free memory to run the towers. {advice}") from None
 
 

@@ -18,7 +18,7 @@ from modeling.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.layout import Rows, Work
 from processors.options import MediaLimits, MediaOptions
-from protocol.errors import Unavailable
+from protocol.errors import SetupError, Unavailable
 from protocol.units import MediaError
 from tests import servers
 from tests.paths import MEDIA, MIMO, MIMO_CHECKPOINT
@@ -110,3 +110,9 @@ def test_every_rank_keeps_the_memory_that_it_reserved(tmp_path):
         for _ in devices:
             spread.submit(work.unit, work.source, "request").result()
         assert sum(map(torch.cuda.memory_reserved, set(devices))) - held < 16 << 20
+
+
+def test_no_room_to_reserve_is_a_setup_error(local, monkeypatch):
+    monkeypatch.setattr(torch, "empty", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(SetupError, match="--no-local-encode"):
+        local.reserve()
