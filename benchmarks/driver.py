@@ -19,8 +19,8 @@ from llm_service.engine import build
 from llm_service.engine.options import EngineOptions
 from llm_service.models.decoder import Decoder
 from llm_service.parallel.ranks import Ranks
-from modeling.checkpoint import Checkpoint
 from modeling.kernels.experts import route
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from protocol.generation import Abort, Output, Sampling, Submit
 

@@ -28,9 +28,9 @@ from prometheus_client import CollectorRegistry
 from benchmarks import sizes
 from benchmarks.towers import BATCH_COST, gpu_ms
 from encoder_service.towers.base import Tower, load_towers, warm_up
-from llm_service.encoders.options import PoolOptions
-from llm_service.encoders.pool import EncoderPool
-from modeling.checkpoint import Checkpoint
+from llm_service.front.encoders.options import PoolOptions
+from llm_service.front.encoders.pool import EncoderPool
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import Processor, load_processor
 from processors.inputs import Pixels

@@ -23,7 +23,7 @@ from PIL import Image
 
 from tests import servers
 from tests.paths import MEDIA, MIMO_CHECKPOINT, SMOLVLM
-from tests.processors.media import make_processor, make_sound, make_video, plan, repeat, save, units_of
+from tests.processors.media.files import make_processor, make_sound, make_video, plan, repeat, save, units_of
 
 MIB = 1 << 20
 CAP_BYTES = 512 * MIB  # what the server may allocate, beyond what it has when idle, while it refuses

@@ -23,8 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks import sizes
 from encoder_service.towers.base import warm_up
 from encoder_service.towers.block import Block
-from modeling.checkpoint import Checkpoint
 from modeling.device import choose_dtype, dtype_name
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.inputs import Pixels, Samples
 from protocol.units import TowerName

@@ -18,9 +18,9 @@ from encoder_service.nvdec import GpuVideo
 from encoder_service.options import EncoderOptions
 from encoder_service.towers.base import Tower, load_towers, warm_up
 from encoder_service.towers.whisper import Whisper
-from modeling.checkpoint import Checkpoint
 from modeling.cores import num_cores
 from modeling.device import choose_device, choose_dtype, dtype_name
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import DEFAULT_MODEL
 from processors.base import load_processor
 from processors.options import MediaLimits

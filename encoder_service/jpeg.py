@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from processors.image import probe_plain_jpeg
 from processors.inputs import Pixels
+from processors.media.image import probe_plain_jpeg
+from processors.media.recipes import Picture, Recipe
 from processors.options import MediaLimits
-from processors.recipes import Picture, Recipe
 
 log = logging.getLogger(__name__)
 

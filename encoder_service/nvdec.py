@@ -7,7 +7,7 @@ import av
 import torch
 from av.codec.hwaccel import HWAccel
 
-from processors.clip import PASSED_BYTES, Run, Track, decode_packets, open_decoder
+from processors.media.clip import PASSED_BYTES, Run, Track, decode_packets, open_decoder
 from processors.options import MediaLimits
 
 log = logging.getLogger(__name__)

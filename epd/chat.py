@@ -16,8 +16,8 @@ from av.stream import Disposition
 from PIL import Image
 
 from epd.options import ChatOptions, ClientOptions
-from processors.container import open_container
-from processors.image import FORMATS
+from processors.media.container import open_container
+from processors.media.image import FORMATS
 from processors.options import MediaLimits
 from protocol.errors import SetupError
 from protocol.units import MediaError, Modality

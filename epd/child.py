@@ -6,13 +6,12 @@ However the parent ends, SIGKILL included, the pipe closes and the child kills i
 
 import contextlib
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-
-from epd.cli import main
 
 
 class Child:
@@ -51,4 +50,4 @@ if __name__ == "__main__":
     # A terminal may stop a background group that writes to it.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, name="lifeline", daemon=True).start()
-    sys.exit(main())
+    runpy.run_module("epd", run_name="__main__")

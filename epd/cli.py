@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from epd import flags
-from epd.commands import COMMANDS, TITLES, Settings
+from epd.commands import COMMANDS
 from epd.options import LogOptions
+from epd.settings import TITLES, Settings
 from protocol.errors import SetupError
 from protocol.logs import start_logging
 from protocol.options import LinkOptions

@@ -6,39 +6,17 @@ from functools import partial
 from typing import Any, get_type_hints
 
 from encoder_service.options import EncoderOptions
-from encoder_service.server_options import ServerOptions
+from encoder_service.server.options import ServerOptions
 from epd.bench.options import BenchOptions, WorkloadOptions
 from epd.options import ChatOptions, ClientOptions, LaunchOptions, LogOptions
+from epd.settings import STAGE_OPTIONS, Settings
 from llm_service.api.options import ApiOptions
-from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
 from llm_service.parallel.layout import ParallelLayout
 from llm_service.prefill.options import PrefillOptions, WorkerOptions
 from modeling.options import ModelOptions
 from processors.options import MediaLimits
 from protocol.options import LinkOptions
-
-Settings = dict[type, Any]  # each options class of a command -> its instance
-
-TITLES: dict[type, str] = {
-    ModelOptions: "model",
-    LaunchOptions: "processes",
-    ApiOptions: "HTTP API",
-    ServerOptions: "encoder server",
-    WorkerOptions: "prefill server",
-    ParallelLayout: "ranks",
-    EngineOptions: "engine",
-    PoolOptions: "encoder pool",
-    PrefillOptions: "prefill workers",
-    EncoderOptions: "encoding",
-    MediaLimits: "media limits",
-    LinkOptions: "links between stages",
-    ChatOptions: "question",
-    ClientOptions: "server",
-    WorkloadOptions: "requests",
-    BenchOptions: "load and report",
-    LogOptions: "logging",
-}
 
 
 @dataclass(frozen=True)
@@ -56,8 +34,8 @@ def _serve(settings: Settings) -> int:
 
 def _encoder(settings: Settings) -> int:
     from encoder_service.encoder import Encoder
-    from encoder_service.server import serve
-    from modeling.checkpoint import Checkpoint
+    from encoder_service.server.worker import serve
+    from modeling.loading.checkpoint import Checkpoint
 
     encoder = Encoder(Checkpoint(settings[ModelOptions]), settings[MediaLimits], settings[EncoderOptions])
     try:
@@ -107,16 +85,15 @@ def _bench(settings: Settings) -> int:
     return run(settings[ClientOptions], settings[WorkloadOptions], settings[BenchOptions])
 
 
-_EVERY_STAGE = (ModelOptions, EncoderOptions, MediaLimits, LinkOptions, LogOptions)
-_LLM = (*_EVERY_STAGE, ApiOptions, EngineOptions, PoolOptions, PrefillOptions)
-
 COMMANDS = {
-    "serve": Command("Run the whole pipeline on this machine.", (*_LLM, LaunchOptions), _serve),
-    "encoder": Command("Run one encoder, which turns media into embeddings.", (*_EVERY_STAGE, ServerOptions), _encoder),
-    "llm": Command("Run the language service, which serves the API and calls the encoders.", _LLM, _llm),
+    "serve": Command("Run the whole pipeline on this machine.", (*STAGE_OPTIONS["llm"], LaunchOptions), _serve),
+    "encoder": Command("Run one encoder, which turns media into embeddings.", STAGE_OPTIONS["encoder"], _encoder),
+    "llm": Command(
+        "Run the language service, which serves the API and calls the encoders.", STAGE_OPTIONS["llm"], _llm
+    ),
     "prefill": Command(
         "Run a prefill worker, which computes prompts for language services.",
-        (*_EVERY_STAGE, EngineOptions, PoolOptions, WorkerOptions),
+        STAGE_OPTIONS["prefill"],
         _prefill,
     ),
     "chat": Command("Ask a running server about some files.", (ChatOptions, ClientOptions, LogOptions), _chat),

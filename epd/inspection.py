@@ -10,19 +10,19 @@ from torch import Tensor
 
 from encoder_service.towers.base import load_towers
 from llm_service.models.decoder import Decoder
+from llm_service.models.drafts.mtp import load_mtp
+from llm_service.models.layers.state import PagedState, RecurrentState, State
 from llm_service.models.load import check_layout, load_decoder
 from llm_service.models.mimo import MimoDecoder
-from llm_service.models.mtp import load_mtp
-from llm_service.models.state import PagedState, RecurrentState, State
 from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
 from modeling.device import choose_dtype, dtype_name
+from modeling.loading.outline import Listing, Outline
+from modeling.loading.quantised import FP8, Scheme
+from modeling.loading.weights import Weights
 from modeling.matrix import Matrix
 from modeling.options import ModelOptions
-from modeling.outline import Listing, Outline
-from modeling.quantised import FP8, Scheme
-from modeling.weights import Weights
 
 META = torch.device("meta")
 _FORMATS = {"fp8": "block FP8", "int4": "INT4", "nvfp4": "NVFP4"}

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import httpx
 
-from encoder_service.server_options import ServerOptions
+from encoder_service.server.options import ServerOptions
 from epd import flags, gpus
 from epd.child import Child
-from epd.commands import COMMANDS, Settings
 from epd.options import LaunchOptions
 from epd.preflight import check_port
+from epd.settings import STAGE_OPTIONS, Settings
 from llm_service.api.options import ApiOptions
-from llm_service.encoders.options import PoolOptions
 from llm_service.engine.options import EngineOptions
+from llm_service.front.encoders.options import PoolOptions
 from llm_service.parallel.hosts import torchrun_rank
 from llm_service.prefill.options import PrefillOptions, WorkerOptions
 from modeling.options import ModelOptions
@@ -185,7 +185,7 @@ def launch(settings: Settings) -> int:
 
 
 def _stage(name: str, command: str, settings: Settings) -> _Stage:
-    arguments, secrets = flags.write(settings[options_class] for options_class in COMMANDS[command].options)
+    arguments, secrets = flags.write(settings[options_class] for options_class in STAGE_OPTIONS[command])
     # Our own variables have been read already, and would come back wherever a flag had reset one to its default.
     inherited = {variable: text for variable, text in os.environ.items() if not variable.startswith("EPD_")}
     tuned = (

@@ -3,9 +3,9 @@
 import os
 import socket
 
-from encoder_service.server_options import ServerOptions
-from epd.commands import Settings
-from llm_service.encoders.options import PoolOptions
+from encoder_service.server.options import ServerOptions
+from epd.settings import Settings
+from llm_service.front.encoders.options import PoolOptions
 from llm_service.parallel.hosts import torchrun_rank
 from llm_service.prefill.options import PrefillOptions, WorkerOptions
 from protocol.addresses import Address

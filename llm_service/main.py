@@ -9,8 +9,8 @@ import uvicorn
 
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
+from llm_service.front.service import LanguageService
 from llm_service.parallel.hosts import torchrun_rank
-from llm_service.service import LanguageService
 from llm_service.stage import DRAIN_SECONDS, Stage, StageOptions, run_stage
 from protocol.errors import SetupError
 

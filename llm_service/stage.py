@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from encoder_service.options import EncoderOptions
-from llm_service.encoders.options import PoolOptions
-from llm_service.encoders.pool import EncoderPool
-from llm_service.encoders.spread import SpreadEncoder
-from llm_service.encoders.trial import DecodeTrial
 from llm_service.engine.launch import EngineProcesses
 from llm_service.engine.options import EngineOptions
+from llm_service.front.encoders.options import PoolOptions
+from llm_service.front.encoders.pool import EncoderPool
+from llm_service.front.encoders.spread import SpreadEncoder
+from llm_service.front.encoders.trial import DecodeTrial
+from llm_service.front.prefill.pool import PrefillPool
+from llm_service.front.service import LanguageService
+from llm_service.front.watchdog import watch_engine
 from llm_service.models.load import check_layout
 from llm_service.parallel.hosts import num_local_ranks, torchrun_rank
 from llm_service.parallel.ranks import rank_devices
 from llm_service.prefill.options import PrefillOptions
-from llm_service.prefill.pool import PrefillPool
-from llm_service.service import LanguageService
-from llm_service.watchdog import watch_engine
-from modeling.checkpoint import Checkpoint
 from modeling.device import choose_device, choose_dtype, dtype_name
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import load_processor
 from processors.options import MediaLimits

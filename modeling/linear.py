@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.kernels.matmul import packed_matmul
+from modeling.loading.weights import Weights
 from modeling.matrix import Matrix, join_rows
-from modeling.weights import Weights
 
 
 @dataclass(frozen=True)

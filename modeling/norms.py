@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from modeling.kernels.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from modeling.weights import Weights
+from modeling.loading.weights import Weights
 
 
 class RmsNorm:

@@ -8,17 +8,17 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from modeling.checkpoint import Checkpoint
-from processors.audio import Wave, decode_recording, split_at_pauses
-from processors.clip import Accelerator, ClipReader
+from modeling.loading.checkpoint import Checkpoint
 from processors.fingerprint import take_fingerprint
-from processors.image import check_size, decode_image
 from processors.inputs import Pixels, Samples
 from processors.layout import Layout, Rows
+from processors.media.audio import Wave, decode_recording, split_at_pauses
+from processors.media.clip import Accelerator, ClipReader
+from processors.media.image import check_size, decode_image
+from processors.media.recipes import Picture, Recipe, Sound
+from processors.media.video import Video
 from processors.memo import Memo
 from processors.options import MediaLimits, MediaOptions
-from processors.recipes import Picture, Recipe, Sound
-from processors.video import Video
 from protocol.errors import SetupError
 from protocol.units import Fingerprint, MediaError, Modality, TowerName, Unit
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from protocol.errors import SetupError
 from protocol.units import Fingerprint
 

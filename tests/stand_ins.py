@@ -19,13 +19,13 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry
 
-from encoder_service import server_progress
 from encoder_service.cache import EmbeddingCache
-from encoder_service.server import serve
-from encoder_service.server_options import ServerOptions
-from llm_service.encoders.options import PoolOptions
-from llm_service.encoders.pool import EncoderPool
-from llm_service.encoders.trial import DecodeTrial, answer_trials
+from encoder_service.server import progress as server_progress
+from encoder_service.server.options import ServerOptions
+from encoder_service.server.worker import serve
+from llm_service.front.encoders.options import PoolOptions
+from llm_service.front.encoders.pool import EncoderPool
+from llm_service.front.encoders.trial import DecodeTrial, answer_trials
 from processors.layout import Work
 from protocol.options import LinkOptions
 from protocol.units import Encoded, Fingerprint, MediaError, Unit

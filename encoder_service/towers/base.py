@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from modeling.checkpoint import Checkpoint
 from modeling.device import is_hopper
+from modeling.loading.checkpoint import Checkpoint
 from protocol.errors import SetupError
 from protocol.units import TowerName
 

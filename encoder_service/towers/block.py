@@ -11,8 +11,8 @@ from modeling.kernels.activation import silu_gate
 from modeling.kernels.tower_attention import Packing, tower_attention
 from modeling.kernels.tower_rotary import rotate
 from modeling.linear import Linear
+from modeling.loading.weights import Weights
 from modeling.norms import LayerNorm, RmsNorm
-from modeling.weights import Weights
 
 Norm = LayerNorm | RmsNorm
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.linear import Linear
+from modeling.loading.weights import Weights
 from modeling.matrix import Matrix
-from modeling.weights import Weights
 
 
 class Convolution:

@@ -14,12 +14,12 @@ from encoder_service.towers.graphs import Graphed, Stack
 from encoder_service.towers.mel import Mel, mel_filters
 from encoder_service.towers.patches import upload
 from encoder_service.towers.whisper import read_block
-from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Checkpoint, Config
+from modeling.loading.weights import Weights, open_weights
 from modeling.norms import LayerNorm, RmsNorm
 from modeling.rotary import frequencies, turns
-from modeling.weights import Weights, open_weights
 from processors.inputs import Samples
 
 _LAYER_NORM_EPS = 1e-5

@@ -10,13 +10,13 @@ from torch import Tensor
 from encoder_service.towers.block import Attention, Block, Mlp, Norm
 from encoder_service.towers.graphs import Stack
 from encoder_service.towers.patches import Patcher, upload
-from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Checkpoint, Config
+from modeling.loading.weights import Weights, open_weights
 from modeling.matrix import Matrix
 from modeling.norms import LayerNorm, RmsNorm
 from modeling.rotary import frequencies
-from modeling.weights import Weights, open_weights
 from processors.inputs import Pixels
 from protocol.errors import SetupError
 

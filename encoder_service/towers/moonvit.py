@@ -11,14 +11,14 @@ from encoder_service.towers.block import Attention, Block, Mlp
 from encoder_service.towers.dense import gelu_tanh
 from encoder_service.towers.graphs import Stack
 from encoder_service.towers.patches import Patcher, read_projection, upload
-from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
-from modeling.kimi_dialects import media_settings
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Checkpoint, Config
+from modeling.loading.kimi_dialects import media_settings
+from modeling.loading.weights import Weights, open_weights
 from modeling.matrix import Matrix
 from modeling.norms import LayerNorm
 from modeling.rotary import frequencies, turns
-from modeling.weights import Weights, open_weights
 from processors.inputs import Pixels
 
 _EPS = 1e-5

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.checkpoint import Config
 from modeling.kernels.patchify import patchify
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Config
+from modeling.loading.weights import Weights
 from modeling.matrix import Matrix
-from modeling.weights import Weights
 from processors.inputs import Pixels
 
 _MAX_PINNED_BYTES = 64 << 20  # torch keeps pinned memory for good, so a rare giant is not worth it

@@ -9,11 +9,11 @@ from encoder_service.towers.block import Attention, Block, Mlp, read_qkv
 from encoder_service.towers.dense import gelu_tanh
 from encoder_service.towers.graphs import Stack
 from encoder_service.towers.patches import Patcher, read_projection
-from modeling.checkpoint import Checkpoint, Config
 from modeling.kernels.tower_attention import Packing
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Checkpoint, Config
+from modeling.loading.weights import Weights, open_weights
 from modeling.norms import LayerNorm
-from modeling.weights import Weights, open_weights
 from processors.inputs import Pixels
 from protocol.errors import SetupError
 

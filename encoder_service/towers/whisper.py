@@ -14,11 +14,11 @@ from encoder_service.towers.convolution import Convolution
 from encoder_service.towers.dense import dense
 from encoder_service.towers.mel import Mel, mel_filters
 from encoder_service.towers.patches import upload
-from modeling.checkpoint import Checkpoint
 from modeling.kernels.tower_attention import Packing
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Checkpoint
+from modeling.loading.weights import Weights, open_weights
 from modeling.norms import LayerNorm
-from modeling.weights import Weights, open_weights
 from processors.inputs import Samples
 from protocol.errors import SetupError
 

@@ -10,18 +10,18 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from llm_service.api.choices import Generation
 from llm_service.api.errors import ApiError, explain
 from llm_service.api.exchange import Exchange, read_body
 from llm_service.api.gate import Gate
 from llm_service.api.openapi import describe
 from llm_service.api.options import ApiOptions
 from llm_service.api.page import show_page
-from llm_service.api.prompts import Prompts
 from llm_service.api.replies import ChatReply, CompletionReply, Json, Reply
-from llm_service.api.sampling import SamplingRules
 from llm_service.api.schema import B, ChatBody, CompletionBody, parse
-from llm_service.service import LanguageService, Tally
+from llm_service.chat.choices import Generation
+from llm_service.chat.prompts import Prompts
+from llm_service.chat.sampling import SamplingRules
+from llm_service.front.service import LanguageService, Tally
 from protocol.errors import RequestError
 
 

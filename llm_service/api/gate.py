@@ -11,8 +11,8 @@ from prometheus_client import CollectorRegistry, Counter
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llm_service.admission import Admission
 from llm_service.api.errors import ApiError, explain
+from llm_service.front.admission import Admission
 
 logger = logging.getLogger(__name__)
 

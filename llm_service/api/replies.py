@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from llm_service.api.choices import Delta, Generation
 from llm_service.api.schema import Body, CompletionBody
-from llm_service.api.splitter import Call, Parts
-from processors.tokenizer import Tokenizer
+from llm_service.chat.choices import Delta, Generation
+from llm_service.chat.splitter import Call, Parts
+from processors.text.tokenizer import Tokenizer
 from protocol.generation import Logprob
 
 Json = dict[str, Any]

@@ -7,27 +7,27 @@ from dataclasses import dataclass, replace
 import msgspec
 import torch
 
-from llm_service.engine.cache import CacheManager, CacheShape
 from llm_service.engine.engine import Engine
-from llm_service.engine.executor import Executor
-from llm_service.engine.grammar import Grammars
-from llm_service.engine.memory import agree, shape_cache
 from llm_service.engine.options import EngineOptions
-from llm_service.engine.runner import Limits, Runner
-from llm_service.engine.scheduler import Scheduler
-from llm_service.engine.step import Chunk, Step
-from llm_service.engine.units import UnitLedger
+from llm_service.engine.running.executor import Executor
+from llm_service.engine.running.grammar import Grammars
+from llm_service.engine.running.memory import agree, shape_cache
+from llm_service.engine.running.runner import Limits, Runner
+from llm_service.engine.scheduling.cache import CacheManager, CacheShape
+from llm_service.engine.scheduling.scheduler import Scheduler
+from llm_service.engine.scheduling.step import Chunk, Step
+from llm_service.engine.scheduling.units import UnitLedger
 from llm_service.models.decoder import Decoder
-from llm_service.models.draft import Draft
-from llm_service.models.eagle3 import load_eagle3
-from llm_service.models.kv_scales import read_scales_file
+from llm_service.models.drafts.base import Draft
+from llm_service.models.drafts.eagle3 import load_eagle3
+from llm_service.models.drafts.mtp import load_mtp
+from llm_service.models.layers.kv_scales import read_scales_file
+from llm_service.models.layers.state import PagedState, RecurrentState, State
 from llm_service.models.load import load_decoder
-from llm_service.models.mtp import load_mtp
-from llm_service.models.state import PagedState, RecurrentState, State
 from llm_service.parallel.ranks import Ranks
-from modeling.checkpoint import Checkpoint
 from modeling.device import choose_dtype
-from processors.tokenizer import load_tokenizer
+from modeling.loading.checkpoint import Checkpoint
+from processors.text.tokenizer import load_tokenizer
 from protocol.errors import SetupError
 from protocol.generation import Ready
 

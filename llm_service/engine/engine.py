@@ -4,10 +4,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from llm_service.engine.executor import Executor
-from llm_service.engine.plan import Plan, Sampled
-from llm_service.engine.request import reads_history
-from llm_service.engine.scheduler import Scheduler
+from llm_service.engine.running.executor import Executor
+from llm_service.engine.scheduling.plan import Plan, Sampled
+from llm_service.engine.scheduling.request import reads_history
+from llm_service.engine.scheduling.scheduler import Scheduler
 from protocol.generation import Abort, Delivered, Fill, Filled, Load, Need, Output, Provide, Report, Submit, ToEngine
 
 _CENSUS_SECONDS = 1.0

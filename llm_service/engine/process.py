@@ -14,10 +14,10 @@ import torch
 from llm_service.engine.build import build_engine
 from llm_service.engine.engine import Engine
 from llm_service.engine.launch import Launch
-from llm_service.engine.step import Step
+from llm_service.engine.scheduling.step import Step
 from llm_service.parallel.ranks import join
-from modeling.checkpoint import Checkpoint
 from modeling.device import choose_dtype
+from modeling.loading.checkpoint import Checkpoint
 from protocol import pipe
 from protocol.errors import SetupError
 from protocol.generation import Failed, ToEngine
@@ -45,9 +45,9 @@ def main(connection: socket.socket) -> int:
         connection.sendall(pipe.frame(Failed(reason)))
         return 1
     if ranks.device.type == "cpu" and built.engine.executor.runner.model.sizes.hidden >= _WORTH_COMPILING:
-        from modeling.kernels import cpu  # numba is slow to import
+        from modeling.kernels.cpu import compiled  # numba is slow to import
 
-        cpu.install(choose_dtype(launch.model.dtype, ranks.device), int8=launch.engine.quantization == "int8")
+        compiled.install(choose_dtype(launch.model.dtype, ranks.device), int8=launch.engine.quantization == "int8")
     connection.sendall(pipe.frame(built.ready))
     if ranks.control.rank == 0:
         _lead(built.engine, inbox, connection)

@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from llm_service.models.kv_scales import read_kv_scales
-from llm_service.models.state import Batch, PagedState, State
+from llm_service.models.layers.kv_scales import read_kv_scales
+from llm_service.models.layers.state import Batch, PagedState, State
 from llm_service.parallel.group import Group
 from llm_service.parallel.shard import Shard, Sizes
-from modeling.checkpoint import Config
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Config
+from modeling.loading.weights import Weights
 from modeling.matrix import Matrix, as_int8
 from modeling.norms import RmsNorm
-from modeling.weights import Weights
 from protocol.errors import SetupError
 
 

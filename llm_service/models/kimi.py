@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from llm_service.models.decoder import Block, Decoder, require, rope_settings
-from llm_service.models.feed_forward import Experts, Mlp, Routing
-from llm_service.models.state import Batch, PagedState
+from llm_service.models.layers.feed_forward import Experts, Mlp, Routing
+from llm_service.models.layers.state import Batch, PagedState
 from llm_service.parallel.shard import Shard, Sizes
-from modeling.checkpoint import Config
 from modeling.kernels.paged import Sequences, latent_attention, paged_attention, rotate_and_store_latent
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Config
+from modeling.loading.weights import Weights
 from modeling.matrix import join_rows
 from modeling.norms import RmsNorm
 from modeling.rotary import frequencies, yarn
-from modeling.weights import Weights
 
 _LATENT_EPS = 1e-6  # the publisher's code ignores rms_norm_eps for the two inner norms
 _MOST_EXPANDED = 4  # cached positions for each new token of a prefill; this bounds the memory of keys and values

@@ -4,13 +4,13 @@ from functools import cached_property
 
 from torch import Tensor
 
-from llm_service.models.attention import Attention, Heads, read_out, read_qkv
 from llm_service.models.decoder import Block, Decoder, rope_settings
-from llm_service.models.feed_forward import Mlp
+from llm_service.models.layers.attention import Attention, Heads, read_out, read_qkv
+from llm_service.models.layers.feed_forward import Mlp
 from llm_service.parallel.shard import Sizes
-from modeling.checkpoint import Config
+from modeling.loading.checkpoint import Config
+from modeling.loading.weights import Weights
 from modeling.rotary import frequencies
-from modeling.weights import Weights
 
 
 def _heads(text: Config) -> Heads:

@@ -9,9 +9,9 @@ from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
 from llm_service.parallel.shard import Shard, Sizes
-from modeling.checkpoint import Checkpoint
-from modeling.quantised import Scheme
-from modeling.weights import open_weights
+from modeling.loading.checkpoint import Checkpoint
+from modeling.loading.quantised import Scheme
+from modeling.loading.weights import open_weights
 from protocol.errors import SetupError
 
 

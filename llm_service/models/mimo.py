@@ -5,14 +5,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from llm_service.models.attention import Attention, Heads, read_out
 from llm_service.models.decoder import Block, Decoder, per_layer, require, rope_settings
-from llm_service.models.feed_forward import Experts, Mlp, Routing
-from llm_service.models.mimo_qkv import read_mimo_qkv
+from llm_service.models.layers.attention import Attention, Heads, read_out
+from llm_service.models.layers.feed_forward import Experts, Mlp, Routing
+from llm_service.models.layers.mimo_qkv import read_mimo_qkv
 from llm_service.parallel.shard import Sizes
-from modeling.checkpoint import Config
+from modeling.loading.checkpoint import Config
+from modeling.loading.weights import Weights
 from modeling.rotary import frequencies
-from modeling.weights import Weights
 
 
 def _heads(config: Config, sliding: bool) -> Heads:

@@ -4,14 +4,14 @@ from functools import cached_property
 
 from torch import Tensor
 
-from llm_service.models.attention import Attention, Heads, read_out, read_qkv
 from llm_service.models.decoder import Block, Decoder, require, rope_settings
-from llm_service.models.feed_forward import Experts, Routing
-from llm_service.models.split_norm import SplitNorm
+from llm_service.models.layers.attention import Attention, Heads, read_out, read_qkv
+from llm_service.models.layers.feed_forward import Experts, Routing
+from llm_service.models.layers.split_norm import SplitNorm
 from llm_service.parallel.shard import Sizes
-from modeling.checkpoint import Config
+from modeling.loading.checkpoint import Config
+from modeling.loading.weights import Weights
 from modeling.rotary import frequencies
-from modeling.weights import Weights
 
 
 class MiniMaxDecoder(Decoder):

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llm_service.models.attention import Heads
 from llm_service.models.decoder import Block, Decoder, Mixer, per_layer
+from llm_service.models.layers.attention import Heads
+from llm_service.models.layers.split_norm import SplitNorm
+from llm_service.models.layers.state import Batch, RecurrentState
 from llm_service.models.minimax_m2 import MiniMaxDecoder
-from llm_service.models.split_norm import SplitNorm
-from llm_service.models.state import Batch, RecurrentState
 from llm_service.parallel.shard import Shard
-from modeling.checkpoint import Config
 from modeling.kernels.lightning import lightning_attention
 from modeling.linear import Linear
+from modeling.loading.checkpoint import Config
+from modeling.loading.weights import Weights
 from modeling.matrix import join_rows
-from modeling.weights import Weights
 
 _OUTPUT_EPS = 1e-6  # the publisher's code ignores rms_norm_eps for this norm
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
+from modeling.loading.quantised import Scheme
+from modeling.loading.weights import Weights
 from modeling.matrix import Matrix
-from modeling.quantised import Scheme
-from modeling.weights import Weights
 from protocol.errors import SetupError
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from encoder_service.server_options import ServerOptions
+from encoder_service.server.options import ServerOptions
 from protocol.errors import SetupError
 
 DEFAULT_MIN_TOKENS = 256

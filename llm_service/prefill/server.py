@@ -8,13 +8,13 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
-from encoder_service.server_metrics import serve_http
+from encoder_service.server.metrics import serve_http
+from llm_service.front.prefill.pool import STAGE, with_cache
+from llm_service.front.prefill.remote import KIND
+from llm_service.front.tally import Tally
 from llm_service.prefill.options import WorkerOptions
-from llm_service.prefill.pool import STAGE, with_cache
-from llm_service.prefill.remote import KIND
 from llm_service.prefill.session import CREDIT, Session
 from llm_service.stage import Stage
-from llm_service.tally import Tally
 from protocol.keys import SharedKey
 from protocol.link import BEAT_SECONDS
 from protocol.listener import Listener

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from llm_service.service import Export
-from llm_service.tally import Tally
+from llm_service.front.service import Export
+from llm_service.front.tally import Tally
 from processors.layout import Prompt, Work
 from protocol.errors import Overloaded, RequestError, Unavailable
 from protocol.framing import ProtocolError, verified

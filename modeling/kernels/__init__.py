@@ -1,1 +1,1 @@
-"""Each operation in plain torch (`NAME.py`) beside its Triton twin (`NAME_triton.py`)."""
+"""Each operation in plain torch (`NAME.py`): the twin of its kernels in `triton/` and `cpu/`."""

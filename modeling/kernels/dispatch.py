@@ -17,19 +17,20 @@ _MOST_COMPILED_TOKENS = 16  # beyond this, torch's matrix products are the faste
 
 
 class kernel(Generic[P, R]):
-    """Marks a torch function as the twin of its namesake in `<module>_triton`, which serves tensors on a GPU.
+    """Marks a torch function as the twin of its namesake in `triton/<module>`, which serves tensors on a GPU.
 
     The first argument decides. Triton is imported only when a kernel is first used.
     """
 
     def __init__(self, twin: Callable[P, R]) -> None:
         self.twin = twin
-        self.compiled: Callable[P, R] | None = None  # set by `cpu.install`
+        self.compiled: Callable[P, R] | None = None  # set by `compiled.install`
         update_wrapper(self, twin)
 
     @cached_property
     def triton(self) -> Callable[P, R]:
-        module = importlib.import_module(f"{self.twin.__module__}_triton")
+        package, _, name = self.twin.__module__.rpartition(".")
+        module = importlib.import_module(f"{package}.triton.{name}")
         return cast(Callable[P, R], getattr(module, self.twin.__name__))
 
     def is_compiled_for(self, x: Tensor) -> bool:

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from encoder_service.jpeg import GpuJpegs, turn_upright
 from processors.base import load_processor
-from processors.image import probe_plain_jpeg
+from processors.media.image import probe_plain_jpeg
 from processors.options import MediaLimits, MediaOptions
 from protocol.units import MediaError
 from tests.encoder_service.test_encoder import WAIT, start

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from encoder_service.nvdec import GpuVideo
-from processors import clip
-from processors.clip import Clip, ClipReader
+from processors.media import clip
+from processors.media.clip import Clip, ClipReader
+from processors.media.video import probe_video
 from processors.options import MediaLimits
-from processors.video import probe_video
-from tests.processors.media import decode_plainly, make_video
+from tests.processors.media.files import decode_plainly, make_video
 
 LIMITS = MediaLimits()
 GROUPS = [[0, 5], [11, 13], [14, 23]]

@@ -11,7 +11,7 @@ from epd.inspection import Target, inspect
 from llm_service.models.load import load_decoder
 from llm_service.parallel.group import Group
 from llm_service.parallel.ranks import Ranks
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
 from tests.llm_service.models.made import tensors_of, write

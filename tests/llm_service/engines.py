@@ -9,7 +9,7 @@ import torch
 from llm_service.engine.build import build_engine
 from llm_service.engine.options import EngineOptions
 from llm_service.parallel.ranks import Ranks
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from protocol.generation import Delivered, Provide, Span, Submit
 from tests import goldens

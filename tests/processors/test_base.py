@@ -8,15 +8,15 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
-from processors.audio import decode_recording, split_at_pauses
 from processors.base import Processor
+from processors.media.audio import decode_recording, split_at_pauses
 from processors.memo import Memo
 from processors.options import MediaLimits
 from protocol.units import MediaError
 from tests.paths import KIMI, MEDIA, SMOLVLM
-from tests.processors.media import MODELS, load_all, make_processor, make_video, plan, repeat, save, units_of
+from tests.processors.media.files import MODELS, load_all, make_processor, make_video, plan, repeat, save, units_of
 
 
 def test_the_fingerprint_follows_the_model_and_not_its_path(tmp_path):

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from tests import servers
 from tests.paths import KIMI, MIMO_CHECKPOINT, SMOLVLM

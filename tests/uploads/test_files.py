@@ -12,7 +12,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from tests.paths import MEDIA
-from tests.processors.test_manifest import REASONS
+from tests.processors.media.test_manifest import REASONS
 from tests.uploads.asking import ENTRIES, ask, link, part, post, refusal, scores
 
 MIXED = [

@@ -9,14 +9,14 @@ from contextlib import suppress
 import msgspec
 import zmq
 
-from processors.recipes import Recipe
+from processors.media.recipes import Recipe
 from protocol.framing import pack, unpack
 from protocol.keys import SharedKey
 from protocol.messages import Cancel, Encode, Failure, Hello, Proof, Refusal, Result, Source, Welcome
 from protocol.options import LinkOptions
 from protocol.units import MediaError
 from tests.paths import MEDIA
-from tests.processors.media import make_processor, plan, units_of
+from tests.processors.media.files import make_processor, plan, units_of
 from tests.uploads.asking import ENTRIES, HTTP, ask, part, post, refusal
 
 ROUNDS = int(os.environ.get("EPD_TEST_MUTATIONS", "1"))

@@ -2,8 +2,8 @@
 
 import torch
 
-from modeling.checkpoint import Checkpoint
 from modeling.device import choose_dtype
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import load_processor
 from processors.layout import Rows

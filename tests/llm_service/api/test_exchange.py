@@ -14,16 +14,16 @@ import pytest
 import uvicorn
 from prometheus_client import CollectorRegistry
 
-from llm_service.admission import Admission
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
-from llm_service.api.sampling import SamplingRules
 from llm_service.api.schema import CompletionBody, parse
-from modeling.checkpoint import Checkpoint
+from llm_service.chat.sampling import SamplingRules
+from llm_service.front.admission import Admission
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import Processor, load_processor
 from processors.options import MediaLimits
-from processors.template import ChatTemplate
+from processors.text.template import ChatTemplate
 from protocol.errors import Overloaded, RequestError, Unavailable
 from protocol.generation import Output
 from tests.paths import KIMI, MEDIA

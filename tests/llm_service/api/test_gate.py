@@ -7,10 +7,10 @@ import os
 import httpx
 import pytest
 
-from llm_service.admission import Admission
 from llm_service.api import gate
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
+from llm_service.front.admission import Admission
 from protocol.errors import Expired
 from protocol.generation import Output
 from tests.llm_service.api.test_exchange import HANG, HELLO, ScriptedService, image, saying

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from llm_service.models.load import load_decoder
 from llm_service.parallel.ranks import Ranks
+from modeling.loading.outline import Outline
 from modeling.options import ModelOptions
-from modeling.outline import Outline
 from tests import servers
 
 NUM_SHARDS = 6
@@ -25,7 +25,7 @@ LOAD = """
 import re, sys, torch
 from llm_service.models.load import load_decoder
 from llm_service.parallel.ranks import Ranks
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 
 def memory(name):

@@ -10,17 +10,17 @@ import torch
 from transformers import Kimi_K25ForConditionalGeneration
 
 from encoder_service.towers.moonvit import MoonVit
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
+from modeling.loading.quantised import Scheme
+from modeling.loading.weights import open_weights
 from modeling.options import ModelOptions
-from modeling.quantised import Scheme
-from modeling.weights import open_weights
 from protocol.generation import Sampling, Submit
 from tests import goldens
 from tests.encoder_service.towers.loading import assert_within, load_media
 from tests.llm_service import engines
 from tests.llm_service.models.made import Made, prompt_of, tensors_of, write
 from tests.paths import KIMI
-from tests.processors.media import make_processor
+from tests.processors.media.files import make_processor
 
 CONFIG = json.loads((KIMI / "config.json").read_text())
 PLAIN_TEXT = {key: value for key, value in CONFIG["text_config"].items() if key != "quantization_config"}

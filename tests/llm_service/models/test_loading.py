@@ -10,11 +10,11 @@ from llm_service.models.load import check_layout, load_decoder
 from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
-from modeling import weights
-from modeling.checkpoint import Checkpoint
+from modeling.loading import weights
+from modeling.loading.checkpoint import Checkpoint
+from modeling.loading.quantised import Scheme
+from modeling.loading.weights import open_weights
 from modeling.options import ModelOptions
-from modeling.quantised import Scheme
-from modeling.weights import open_weights
 from protocol.errors import SetupError
 from tests import goldens
 from tests.llm_service.models.made import tensors_of

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from encoder_service.towers.base import load_towers
+from llm_service.models.drafts.mtp import load_mtp
+from llm_service.models.layers.state import PagedState, RecurrentState
 from llm_service.models.load import load_decoder
-from llm_service.models.mtp import load_mtp
-from llm_service.models.state import PagedState, RecurrentState
 from llm_service.parallel.group import Group
 from llm_service.parallel.ranks import Ranks
+from modeling.loading.outline import Outline
 from modeling.options import ModelOptions
-from modeling.outline import Outline
 
 META = torch.device("meta")
 CONFIGS = {

@@ -9,7 +9,7 @@ from benchmarks import sizes
 from llm_service.engine.build import build_engine
 from llm_service.engine.options import EngineOptions
 from llm_service.parallel.ranks import Ranks
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from protocol.generation import Sampling, Submit
 from tests.llm_service import engines

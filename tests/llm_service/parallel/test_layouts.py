@@ -5,7 +5,7 @@ import pytest
 from llm_service.engine.options import EngineOptions
 from llm_service.models.load import check_layout
 from llm_service.parallel.layout import ParallelLayout
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
 from protocol.generation import Sampling

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from llm_service.engine.build import build_engine
 from llm_service.engine.options import EngineOptions
+from llm_service.front.prefill.remote import RemotePrefiller
 from llm_service.parallel.ranks import Ranks
-from llm_service.prefill.remote import RemotePrefiller
 from llm_service.prefill.session import Session
-from modeling.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.layout import Prompt
 from protocol.framing import ProtocolError

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modeling.kernels import cpu
+from modeling.kernels.cpu import compiled as cpu
 from modeling.kernels.matmul import packed_matmul
 from modeling.kernels.norm import add_rms_norm, rms_norm
 from modeling.kernels.paged import paged_attention, rotate_and_store

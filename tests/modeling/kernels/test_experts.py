@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from modeling.kernels import experts_triton
 from modeling.kernels.experts import route, run_experts
-from modeling.kernels.matmul_triton import Tile
+from modeling.kernels.triton import experts as experts_triton
+from modeling.kernels.triton.matmul import Tile
 from tests.modeling.kernels.matrices import random_matrix
 from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, strided
 

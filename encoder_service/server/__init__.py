@@ -1,0 +1,1 @@
+"""An encoder behind a ZMQ socket."""

@@ -1,0 +1,1 @@
+"""A conversation in; text, reasoning and tool call events out. It names no protocol."""

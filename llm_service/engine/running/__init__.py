@@ -1,0 +1,1 @@
+"""Runs the steps that the scheduler plans. Every tensor of the engine lives here."""

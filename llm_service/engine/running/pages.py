@@ -1,0 +1,77 @@
+"""Copies cached state: between recurrent slots, and to and from the bytes that engines exchange.
+
+In those bytes a page holds every layer in order, each with all its heads. So they do not depend on how either engine is
+cut: every rank writes its part into zeros and the ranks sum them, or every rank gets them all and takes its part.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_service.engine.running.transfer import move, upload
+from llm_service.engine.scheduling.cache import CacheShape
+from llm_service.engine.scheduling.step import PageCopy, StateCopy
+from llm_service.models.layers.state import PagedState, State
+from llm_service.parallel.ranks import Ranks
+
+
+class PageStore:
+    def __init__(self, states: Sequence[State], shape: CacheShape, ranks: Ranks) -> None:
+        self._ranks, pools = ranks, list(shape.num_pages)
+        # For each pool, and then the recurrent slots: (state, its tensor as bytes, the axis of its heads).
+        self._parts: list[list[tuple[State, Tensor, int]]] = [[] for _ in range(len(pools) + 1)]
+        for state in states:
+            pool, axis = (pools.index(state.window), 2) if isinstance(state, PagedState) else (len(pools), 1)
+            self._parts[pool] += [(state, tensor.view(torch.uint8), axis) for tensor in state.tensors]
+        own = [sum(prod(_whole_page(*part)) for part in parts) for parts in self._parts]
+        stages = ranks.collect(own, list[int])[:: ranks.tp.size]
+        self.page_bytes = tuple(map(sum, zip(*stages, strict=True)))
+        self._offsets = [sum(stage[pool] for stage in stages[: ranks.stage.rank]) for pool in range(len(own))]
+
+    def copy_states(self, copies: Sequence[StateCopy]) -> None:
+        for copy in copies:
+            for _, slots, _ in self._parts[-1] if copy.lane == self._ranks.lane else ():
+                slots[copy.target] = slots[copy.source]
+
+    def write(self, copies: Sequence[PageCopy], data: Sequence[memoryview]) -> None:
+        """Only rank 0 has the `data`."""
+        for index, copy in enumerate(copies):
+            whole = self._blank(copy) if not data or not data[index] else self._upload(copy, data[index])
+            if self._ranks.world.rank == 0:
+                self._ranks.world.post(whole)
+            else:
+                self._ranks.world.broadcast(whole)
+            pages = upload(copy.pages, np.int64, whole.device)
+            for _, cache, own in self._own_parts(copy, whole):
+                cache[pages] = own
+
+    def read(self, copy: PageCopy) -> tuple[Tensor, Callable[[], object]]:
+        """The bytes, and what to call before using them."""
+        whole, ranks = self._blank(copy), self._ranks
+        pages = upload(copy.pages, np.int64, whole.device)
+        for state, cache, own in self._own_parts(copy, whole):
+            if ranks.dp_attention or ranks.tp.is_first_holder(state.num_heads):
+                own.copy_(cache[pages])
+        return whole, ranks.world.sum_later(whole)
+
+    def _blank(self, copy: PageCopy) -> Tensor:
+        return torch.zeros(len(copy.pages), self.page_bytes[copy.pool], dtype=torch.uint8, device=self._ranks.device)
+
+    def _upload(self, copy: PageCopy, data: memoryview) -> Tensor:
+        return move(torch.frombuffer(data, dtype=torch.uint8), self._ranks.device).view(len(copy.pages), -1)
+
+    def _own_parts(self, copy: PageCopy, whole: Tensor) -> Iterator[tuple[State, Tensor, Tensor]]:
+        """Each cache tensor of this rank, with its place in `whole`."""
+        offset = self._offsets[copy.pool]
+        for state, cache, axis in self._parts[copy.pool] if copy.lane == self._ranks.lane else ():
+            shape = _whole_page(state, cache, axis)
+            layer = whole[:, offset : offset + prod(shape)].unflatten(1, shape)
+            yield state, cache, layer.narrow(axis, state.heads.start, cache.shape[axis])
+            offset += prod(shape)
+
+
+def _whole_page(state: State, cache: Tensor, axis: int) -> tuple[int, ...]:
+    return (*cache.shape[1:axis], state.num_heads, *cache.shape[axis + 1 :])

@@ -1,0 +1,1 @@
+"""What runs in each step, decided from integers and keys. Nothing here imports torch."""

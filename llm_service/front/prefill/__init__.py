@@ -1,0 +1,1 @@
+"""The pool of prefill workers that a language service calls."""

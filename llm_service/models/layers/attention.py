@@ -1,0 +1,79 @@
+"""Grouped-query attention over paged K and V."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from llm_service.models.layers.state import Batch, PagedState, Window
+from llm_service.parallel.shard import Shard
+from modeling.kernels.paged import paged_attention, rotate_and_store
+from modeling.linear import Linear
+from modeling.loading.weights import Weights
+from modeling.matrix import Matrix, join_rows
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Of the whole layer, before it is cut between ranks."""
+
+    num_queries: int
+    num_kv: int
+    key_width: int
+    value_width: int
+
+    @property
+    def parts(self) -> dict[str, tuple[int, int]]:
+        """Each projection's number of heads and their width."""
+        return {
+            "q_proj": (self.num_queries, self.key_width),
+            "k_proj": (self.num_kv, self.key_width),
+            "v_proj": (self.num_kv, self.value_width),
+        }
+
+
+def read_qkv(weights: Weights, shard: Shard, heads: Heads, hidden: int) -> Matrix:
+    """This rank's queries, keys and values, from three separate matrices."""
+    return join_rows([shard.outputs(weights / name, *part, hidden, packed=True) for name, part in heads.parts.items()])
+
+
+def read_out(weights: Weights, shard: Shard, heads: Heads, hidden: int, *, packed: bool = True) -> Matrix:
+    return shard.inputs(weights / "o_proj", hidden, heads.num_queries * heads.value_width, packed=packed)
+
+
+class Attention:
+    """Returns this rank's term of the output."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        heads: Heads,
+        qkv: Matrix,
+        out: Matrix,
+        frequencies: Tensor,
+        *,
+        window: Window = None,
+        sinks: Tensor | None = None,
+        value_factor: float = 1.0,
+        norm: Callable[[Tensor], None] | None = None,
+    ) -> None:
+        self.qkv, self.out, self.norm = Linear(qkv), Linear(out), norm
+        self.shapes = [(shard.tp.share(count), width) for count, width in heads.parts.values()]
+        self.widths = [count * width for count, width in self.shapes]
+        self.frequencies, self.sinks, self.value_factor = frequencies, sinks, value_factor
+        self.scale = heads.key_width**-0.5
+        self.state = PagedState(window, shard.tp.part(heads.num_kv), heads.num_kv, (heads.key_width, heads.value_width))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        window, caches, (k_scale, v_scale) = self.state.window, self.state.tensors, self.state.scales
+        qkv = self.qkv(x)
+        if self.norm:
+            self.norm(qkv)
+        q, k, v = (
+            part.unflatten(1, shape) for part, shape in zip(qkv.split(self.widths, -1), self.shapes, strict=True)
+        )
+        (keys, values), turns, table = caches, batch.turns(self.frequencies), batch.tables[window]
+        rotate_and_store(q, k, v, turns, keys, values, batch.slots[window], 1 / k_scale, self.value_factor / v_scale)
+        scale = self.scale * k_scale
+        mixed = paged_attention(q, keys, values, table, batch.sequences, scale, window, self.sinks, v_scale)
+        return self.out(mixed.flatten(1))

@@ -1,0 +1,1 @@
+"""Kernels that numba compiles for a CPU's decode step."""

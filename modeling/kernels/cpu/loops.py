@@ -1,0 +1,217 @@
+"""The loops behind `compiled.py`, which numba compiles for this CPU. All arithmetic is float32.
+
+A tensor comes as its address, and `like` is an empty array of its type: bfloat16 is uint16. The products and
+attention are C functions that every thread of an OpenMP team calls, with the address of their packed arguments.
+"""
+
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import intrinsic, overload
+
+_FLOAT, _INDEX, _WORD = np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.int64)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+_thread = numba.types.ExternalFunction("omp_get_thread_num", numba.int32())
+_num_threads = numba.types.ExternalFunction("omp_get_num_threads", numba.int32())
+
+
+def _as_c_function(function: Any, name: str) -> Any:
+    function.__qualname__ = name  # closures of one name would share a symbol when they are loaded from the cache
+    return numba.cfunc("void(int64)", cache=True, **_OPTIONS)(function)
+
+
+@intrinsic
+def _at(_: Any, address: Any, like: Any) -> Any:
+    """A pointer to values like those of the array."""
+    pointer = numba.types.CPointer(like.dtype)
+    return pointer(address, like), lambda c, builder, _, args: builder.inttoptr(args[0], c.get_value_type(pointer))
+
+
+def _get(pointer: Any, index: Any) -> Any: ...
+def _put(pointer: Any, index: Any, value: Any) -> None: ...
+
+
+@overload(_get)
+def _get_as_float32(pointer, index):
+    if pointer.dtype == numba.uint16:  # bfloat16
+        return lambda pointer, index: np.uint32(pointer[index] << 16).view(np.float32)
+    return lambda pointer, index: np.float32(pointer[index])
+
+
+@overload(_put)
+def _put_rounded(pointer, index, value):
+    def put(pointer, index, value):
+        pointer[index] = value
+
+    def put_bfloat16(pointer, index, value):
+        bits = np.float32(value).view(np.uint32)
+        pointer[index] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+    return put_bfloat16 if pointer.dtype == numba.uint16 else put
+
+
+@numba.njit(**_OPTIONS)
+def _gather(pointer, starts, i):
+    a, b, c, d = starts
+    return _get(pointer, a + i), _get(pointer, b + i), _get(pointer, c + i), _get(pointer, d + i)
+
+
+@numba.njit(**_OPTIONS)
+def _add(sums, four, factor):
+    return (
+        sums[0] + four[0] * factor,
+        sums[1] + four[1] * factor,
+        sums[2] + four[2] * factor,
+        sums[3] + four[3] * factor,
+    )
+
+
+@numba.njit(**_OPTIONS)
+def _own_part(count):
+    return range(count * _thread() // _num_threads(), count * (_thread() + 1) // _num_threads())
+
+
+@cache
+def matmul(dtype, stored_dtype):
+    like, stored = np.empty(0, dtype), np.empty(0, stored_dtype)
+
+    def run(arguments):
+        x, data, scale, out, num_tokens, num_outputs, width = numba.carray(_at(arguments, _WORD), 7)
+        tokens, quarter = np.empty((num_tokens, width), np.float32), (num_outputs + 3) // 4
+        for token in range(num_tokens):
+            for i in range(width):
+                tokens[token, i] = _get(_at(x, like), token * width + i)
+        for first in _own_part(quarter):
+            _multiply_rows(tokens, _at(data, stored), scale, _at(out, like), first, quarter, num_outputs)
+
+    return _as_c_function(run, f"matmul_{dtype}_{stored_dtype}")
+
+
+@numba.njit(**_OPTIONS)
+def _multiply_rows(tokens, weights, scale, out, first, gap, num_outputs):
+    """Four rows, far apart so that memory streams each, times four tokens at a time while they last."""
+    (num_tokens, width), last, zero = tokens.shape, num_outputs - 1, np.float32(0)
+    rows = first, min(first + gap, last), min(first + 2 * gap, last), min(first + 3 * gap, last)
+    starts = rows[0] * width, rows[1] * width, rows[2] * width, rows[3] * width
+
+    def write(token, sums):
+        for j in range(4):
+            _put(out, token * num_outputs + rows[j], sums[j] * _at(scale, _FLOAT)[rows[j]] if scale else sums[j])
+
+    for token in range(0, num_tokens - 3, 4):
+        a = b = c = d = (zero, zero, zero, zero)
+        for i in range(width):
+            four = _gather(weights, starts, i)
+            a, b = _add(a, four, tokens[token, i]), _add(b, four, tokens[token + 1, i])
+            c, d = _add(c, four, tokens[token + 2, i]), _add(d, four, tokens[token + 3, i])
+        for j, sums in enumerate((a, b, c, d)):
+            write(token + j, sums)
+    for token in range(num_tokens // 4 * 4, num_tokens):
+        a = (zero, zero, zero, zero)
+        for i in range(width):
+            a = _add(a, _gather(weights, starts, i), tokens[token, i])
+        write(token, a)
+
+
+@numba.njit(cache=True, **_OPTIONS)
+def norm(like, x, residual, weight, out, num_rows, width, eps):
+    source = _at(residual or x, like)
+    for row in range(0, num_rows * width, width):
+        if residual:
+            for i in range(row, row + width):
+                _put(source, i, _get(source, i) + _get(_at(x, like), i))
+        squares = np.float32(0)
+        for i in range(row, row + width):
+            squares += _get(source, i) * _get(source, i)
+        factor = np.float32(1 / np.sqrt(squares / width + eps))
+        for i in range(width):
+            _put(_at(out, like), row + i, _get(source, row + i) * factor * _get(_at(weight, like), i))
+
+
+@numba.njit(cache=True, **_OPTIONS)
+def rotate(like, x, shape, strides, turns, half):
+    values, angles = _at(x, like), _at(turns, _FLOAT)
+    for token, head in np.ndindex(shape[:2]):
+        start = token * strides[0] + head * strides[1]
+        for i in range(half):
+            cos, sin = angles[2 * token * half + i], angles[(2 * token + 1) * half + i]
+            a, b = _get(values, start + i), _get(values, start + half + i)
+            _put(values, start + i, a * cos - b * sin)
+            _put(values, start + half + i, b * cos + a * sin)
+
+
+@numba.njit(cache=True, **_OPTIONS)
+def store(like, x, shape, strides, cache, slots, factor):
+    for token, head in np.ndindex(shape[:2]):
+        start, target = token * strides[0] + head * strides[1], (_at(slots, _INDEX)[token] * shape[1] + head) * shape[2]
+        for i in range(shape[2]):
+            _put(_at(cache, like), target + i, _get(_at(x, like), start + i) * np.float32(factor))
+
+
+@cache
+def attend(dtype):
+    like = np.empty(0, dtype)
+
+    def run(arguments):
+        words = numba.carray(_at(arguments, _WORD), 19)
+        q, token_stride, head_stride, k_cache, v_cache, page, kv_heads, k_width, table, table_stride = words[:10]
+        starts, lengths, num_sequences, sinks, out, num_tokens, heads, v_width, window = words[10:]
+        scale, out_factor = numba.carray(_at(arguments + words.nbytes, _FLOAT), 2)
+        for job in _own_part(heads * num_tokens):
+            head, token = divmod(job, num_tokens)
+            sequence, end = _find_token(token, _at(starts, _INDEX), _at(lengths, _INDEX), num_sequences)
+            cells = _find_cells(_at(table + 4 * sequence * table_stride, _INDEX), end, window, page, kv_heads)
+            cells += head // (heads // kv_heads)
+            query = _at(q + like.itemsize * (token * token_stride + head * head_stride), like)
+            sink = _at(sinks, _FLOAT)[head] if sinks else np.float32(-np.inf)
+            weights = _weigh(query, _at(k_cache, like), cells, k_width, scale, sink)
+            mixed = _mix(weights, _at(v_cache, like), cells, v_width)
+            for i in range(v_width):
+                _put(_at(out, like), (token * heads + head) * v_width + i, mixed[i] * out_factor)
+
+    return _as_c_function(run, f"attend_{dtype}")
+
+
+@numba.njit(**_OPTIONS)
+def _find_token(token, starts, lengths, num_sequences):
+    """Its sequence, and the position after its own. Padding, and a token of no sequence, see nothing."""
+    for sequence in range(num_sequences):
+        if starts[sequence] <= token < starts[sequence + 1]:
+            return sequence, max(0, lengths[sequence] - (starts[sequence + 1] - 1 - token))
+    return 0, 0
+
+
+@numba.njit(**_OPTIONS)
+def _find_cells(pages, end, window, page, kv_heads):
+    """Where the first KV head of each visible position lies."""
+    first = max(0, end - window) if window else 0
+    cells = np.empty(end - first, np.int64)
+    for number in range(first // page, (end + page - 1) // page):
+        for position in range(max(first, number * page), min(end, (number + 1) * page)):
+            cells[position - first] = ((pages[number] - number) * page + position) * kv_heads
+    return cells
+
+
+@numba.njit(**_OPTIONS)
+def _weigh(query, keys, cells, width, scale, sink):
+    scores, peak = np.empty(len(cells), np.float32), sink
+    for j, cell in enumerate(cells):
+        total = np.float32(0)
+        for i in range(width):
+            total += _get(query, i) * _get(keys, cell * width + i)
+        scores[j] = total * scale
+        peak = max(peak, scores[j])
+    weights = np.exp(scores - peak)
+    return weights / (weights.sum() + np.exp(sink - peak))
+
+
+@numba.njit(**_OPTIONS)
+def _mix(weights, values, cells, width):
+    mixed = np.zeros(width, np.float32)
+    for j, cell in enumerate(cells):
+        weight = weights[j]
+        for i in range(width):
+            mixed[i] += weight * _get(values, cell * width + i)
+    return mixed

@@ -1,0 +1,1 @@
+"""Triton kernels. Each module has the names of its torch twin, one folder up."""

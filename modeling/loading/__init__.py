@@ -1,0 +1,1 @@
+"""Reads checkpoints: files, tensors and quantised formats."""

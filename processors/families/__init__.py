@@ -1,0 +1,1 @@
+"""Each family's resizing and token layout, one file a family."""

@@ -1,0 +1,1 @@
+"""Bytes to pixels and samples. Nothing here names a model."""

@@ -1,0 +1,1 @@
+"""Messages to token ids: tokenizer, chat template and prompt."""
