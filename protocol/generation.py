@@ -5,6 +5,14 @@ from typing import Literal
 import msgspec
 
 
+class ReasoningBudget(msgspec.Struct, frozen=True, array_like=True):
+    """After `num_tokens` tokens of reasoning, the output is forced to spell `closer`."""
+
+    num_tokens: int
+    opener: tuple[int, ...]  # the tokens that begin reasoning; none if the prompt has begun it
+    closer: tuple[int, ...]
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     max_tokens: int  # 0 scores the prompt and generates nothing
     temperature: float = 0.0  # 0 is greedy
@@ -20,6 +28,15 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None  # alternatives to report beside each generated token
     prompt_logprobs: int | None = None  # the same for each prompt token after the first
     grammar: str | None = None  # an llguidance grammar that the output must follow
+    min_tokens: int = 0  # `stop_token_ids` are barred until the output has this many
+    allowed_token_ids: frozenset[int] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the output never completes
+    reasoning_budget: ReasoningBudget | None = None
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the host works out, from the output so far, which tokens may come next."""
+        return bool(self.grammar or self.bad_words or self.reasoning_budget)
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -40,10 +57,21 @@ class Submit(msgspec.Struct, tag=True):
     cache_salt: str = ""
     min_remote_tokens: int | None = None  # a prefill of this many tokens or more is asked for with `Reserved`
     export_from: int | None = None  # on a prefill worker: sample nothing, and output the cache from this page on
+    priority: int = 0  # lower runs first, and is preempted last
+    # For M-RoPE: int32 [prompt tokens, axes]. Output tokens go on from the largest, plus one, on every axis.
+    # Empty where each token's rotary position is its place in the sequence.
+    rotary_positions: bytes = b""
 
 
 class Abort(msgspec.Struct, tag=True):
     request_id: str
+
+
+class Pause(msgspec.Struct, tag=True):
+    """A paused request keeps its place and its pages, and gets no more steps."""
+
+    request_id: str
+    paused: bool
 
 
 class Provide(msgspec.Struct, tag=True):
@@ -165,5 +193,5 @@ class Failed(msgspec.Struct, tag=True):
     reason: str
 
 
-ToEngine = Submit | Abort | Provide | Fill | Filled | Delivered
+ToEngine = Submit | Abort | Pause | Provide | Fill | Filled | Delivered
 FromEngine = Report | Ready | Failed

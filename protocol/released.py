@@ -64,6 +64,7 @@ MOVED = {
     "llm_service.models.eagle3": "llm_service.models.drafts.eagle3",
     "llm_service.models.feed_forward": "llm_service.models.layers.feed_forward",
     "llm_service.models.kv_scales": "llm_service.models.layers.kv_scales",
+    "llm_service.models.layers.state:Batch": "llm_service.models.layers.batch:Batch",
     "llm_service.models.mimo_qkv": "llm_service.models.layers.mimo_qkv",
     "llm_service.models.mtp": "llm_service.models.drafts.mtp",
     "llm_service.models.split_norm": "llm_service.models.layers.split_norm",

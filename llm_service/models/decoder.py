@@ -1,4 +1,4 @@
-"""The frame that every decoder fills in: an embedding, a stack of blocks, a norm and a head."""
+"""Base class of the decoders: embedding, blocks, final norm, head."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.kv_scales import read_kv_scales
-from llm_service.models.layers.state import Batch, PagedState, State
+from llm_service.models.layers.state import PagedState, State
 from llm_service.parallel.group import Group
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.linear import Linear
@@ -94,6 +95,8 @@ class Vocabulary:
 class Decoder(ABC):
     owns: ClassVar[str] = ""  # matches the names of its tensors, as opposed to the towers'
     eps_key: ClassVar[str] = "rms_norm_eps"
+    num_rotary_axes = 1  # more under M-RoPE, where `Batch.rotary_positions` holds them
+    num_deepstack_levels = 0  # a unit's row is the embedding, then this many more of the hidden size
 
     def __init__(self, weights: Weights, config: Config, shard: Shard) -> None:
         self.shard, self.device = shard, weights.device
@@ -143,6 +146,8 @@ class Decoder(ABC):
             if index in self.boundaries:
                 batch.captured.append(embeddings.clone() if x is None else embeddings + x)
             x = block(x, embeddings, batch)
+            if batch.deepstack is not None and index < self.num_deepstack_levels:
+                embeddings += batch.deepstack[:, index]
         assert x is not None
         if self.layers.stop in self.boundaries:
             batch.captured.append(embeddings + x)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from llm_service.models.decoder import Block, Decoder, require, rope_settings
+from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.feed_forward import Experts, Mlp, Routing
-from llm_service.models.layers.state import Batch, PagedState
+from llm_service.models.layers.state import PagedState
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.kernels.paged import Sequences, latent_attention, paged_attention, rotate_and_store_latent
 from modeling.linear import Linear

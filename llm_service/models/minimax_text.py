@@ -7,8 +7,9 @@ from torch import Tensor
 
 from llm_service.models.decoder import Block, Decoder, Mixer, per_layer
 from llm_service.models.layers.attention import Heads
+from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.split_norm import SplitNorm
-from llm_service.models.layers.state import Batch, RecurrentState
+from llm_service.models.layers.state import RecurrentState
 from llm_service.models.minimax_m2 import MiniMaxDecoder
 from llm_service.parallel.shard import Shard
 from modeling.kernels.lightning import lightning_attention

@@ -12,7 +12,7 @@ from llm_service.engine.running.memory import zeros
 from llm_service.engine.running.transfer import upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import Chunk, PageWrite
-from llm_service.models.layers.state import Batch
+from llm_service.models.layers.batch import Batch
 from modeling.kernels.paged import Sequences
 
 

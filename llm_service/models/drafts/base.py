@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from llm_service.models.decoder import Vocabulary
-from llm_service.models.layers.state import Batch, State
+from llm_service.models.layers.batch import Batch
+from llm_service.models.layers.state import State
 
 
 class Draft(ABC):

@@ -9,8 +9,8 @@ from torch import Tensor
 from llm_service.models.decoder import Decoder, Vocabulary, require, rope_settings
 from llm_service.models.drafts.base import Draft
 from llm_service.models.layers.attention import Attention, Heads, read_out, read_qkv
+from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.feed_forward import Mlp
-from llm_service.models.layers.state import Batch
 from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.linear import Linear

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from llm_service.models.decoder import Block, Decoder
 from llm_service.models.drafts.base import Draft
+from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.feed_forward import Mlp
-from llm_service.models.layers.state import Batch
 from llm_service.models.mimo import MimoDecoder
 from modeling.linear import Linear
 from modeling.loading.checkpoint import Checkpoint

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from llm_service.models.layers.state import Batch, PagedState, Window
+from llm_service.models.layers.batch import Batch
+from llm_service.models.layers.state import PagedState, Window
 from llm_service.parallel.shard import Shard
 from modeling.kernels.paged import paged_attention, rotate_and_store
 from modeling.linear import Linear

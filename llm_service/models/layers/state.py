@@ -1,13 +1,9 @@
-"""What layers keep between steps, and the batch that tells them where."""
+"""What layers keep between steps: KV pages, or a recurrent state."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from llm_service.parallel.lanes import Lanes
-from modeling.kernels.paged import Sequences
-from modeling.rotary import turns
 
 Window = int | None  # None is full attention
 
@@ -47,23 +43,3 @@ class RecurrentState:
 
 
 State = PagedState | RecurrentState
-
-
-@dataclass
-class Batch:
-    """One step's tokens, packed end to end."""
-
-    positions: Tensor
-    sequences: Sequences
-    tables: dict[Window, Tensor]  # [sequences, pages]
-    slots: dict[Window, Tensor]  # [tokens]: where each new token is cached
-    state_slots: Tensor  # [sequences]
-    lanes: Lanes | None = None
-    captured: list[Tensor] = field(default_factory=list)  # the residual stream at `Decoder.boundaries`
-    _turns: dict[int, Tensor] = field(default_factory=dict)
-
-    def turns(self, frequencies: Tensor) -> Tensor:
-        """Computed once a step for the layers that share `frequencies`."""
-        if id(frequencies) not in self._turns:
-            self._turns[id(frequencies)] = turns(self.positions, frequencies)
-        return self._turns[id(frequencies)]
