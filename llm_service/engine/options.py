@@ -27,13 +27,18 @@ class EngineOptions(ParallelLayout):
     ] = None
     enable_prefix_caching: Annotated[bool, "Reuse the KV pages of prompts seen before."] = True
     overlap_prefill: Annotated[bool, "Start a prefill on the units that have arrived."] = True
-    enforce_eager: Annotated[bool, "Do not replay decode steps as CUDA graphs."] = False
+    enforce_eager: Annotated[bool, "Do not replay steps as CUDA graphs."] = False
     speculative: Annotated[
-        Literal["mtp", "eagle3"] | None, "Guess tokens ahead, with MiMo's MTP layers or a --draft-model. Lossless."
+        Literal["mtp", "eagle3"] | None, "Draft tokens ahead, with MiMo's MTP layers or a --draft-model. Lossless."
     ] = None
-    num_speculative_tokens: Annotated[int, "Guesses a step: at most 3 for mtp, and 8 for eagle3."] = 1
+    num_speculative_tokens: Annotated[int, "Draft tokens a step: at most 3 for mtp, and 8 for eagle3."] = 1
     draft_model: Annotated[str | None, "The EAGLE3 draft, as a hub name or a folder."] = None
     mtp_state: Annotated[Literal["after_norm", "before_norm"], "Which last state MTP layers read."] = "after_norm"
+    fp8_activations: Annotated[
+        bool,
+        "Round activations to FP8 before block-FP8 weights, as their publishers serve them. "
+        "Faster prefill; changes answers slightly.",
+    ] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
