@@ -1,9 +1,13 @@
-# make serve ARGS="MODEL --port 8001"      make test ARGS="tests/protocol -x"
+# make serve ARGS="MODEL --port 8001"      make test ARGS="tests/protocol -x"      make check: lint and the quick tests
 PYTHON ?= python3
 WORKERS ?= 3
 BIN := .venv/bin
 
-.PHONY: serve test lint
+# What `make check` runs: one golden forward pass for each family, and the folders whose tests start no server.
+QUICK_TESTS := tests/protocol tests/processors/text tests/processors/families tests/llm_service/engine/scheduling \
+	tests/llm_service/models/test_goldens.py tests/epd/test_flags.py
+
+.PHONY: serve test lint check
 .DELETE_ON_ERROR:
 
 serve: .venv/.installed
@@ -11,6 +15,9 @@ serve: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder $(ARGS)
+
+check: lint
+	$(MAKE) test ARGS="$(QUICK_TESTS)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

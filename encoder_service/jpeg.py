@@ -4,6 +4,7 @@ import io
 import logging
 import threading
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
@@ -31,13 +32,13 @@ class GpuJpegs:
     @classmethod
     def start(cls, reader: torch.cuda.Stream, limits: MediaLimits) -> "GpuJpegs | None":
         """None where nvJPEG is missing or does not work."""
+        if (decode := _import_decoder()) is None:
+            return None
         Image.new("RGB", (512, 512)).save(trial := io.BytesIO(), "JPEG")
         try:
-            from torchvision.io import decode_jpeg
-
-            jpegs = cls(decode_jpeg, reader, limits)
-            jpegs._frames(trial.getvalue(), 3)
-        except (ImportError, RuntimeError) as error:
+            jpegs = cls(decode, reader, limits)
+            jpegs._frames(trial.getvalue(), orientation=3)
+        except RuntimeError as error:
             log.info("JPEGs are decoded on the CPU: %s", error)
             return None
         return jpegs
@@ -65,6 +66,17 @@ class GpuJpegs:
             self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
         frames.record_stream(self._reader)
         return frames
+
+
+@cache
+def _import_decoder() -> Callable[..., Tensor] | None:
+    """Cached, so that a process with towers on eight GPUs says once that torchvision is missing."""
+    try:
+        from torchvision.io import decode_jpeg
+    except (ImportError, RuntimeError) as error:  # the second, when it was built for another torch
+        log.warning("JPEGs are decoded on the CPU (%s). For --gpu-jpeg, install epd's `gpu-jpeg` extra.", error)
+        return None
+    return decode_jpeg
 
 
 def turn_upright(frame: Tensor, orientation: int) -> Tensor:

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from epd import flags
+from epd import __version__, flags
 from epd.commands import COMMANDS
 from epd.options import LogOptions
 from epd.settings import TITLES, Settings
@@ -23,6 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog='Start with `epd serve`. Then open http://127.0.0.1:8000, or run `epd chat "What is this?" photo.jpg`. '
         "`epd COMMAND --help` lists a command's settings.",
     )
+    parser.add_argument("--version", action="version", version=f"epd {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(

@@ -1,6 +1,7 @@
 """Which JPEGs the GPU takes, and that it shows them as Pillow does."""
 
 import io
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from encoder_service.jpeg import GpuJpegs, turn_upright
+from encoder_service.jpeg import GpuJpegs, _import_decoder, turn_upright
 from processors.base import load_processor
 from processors.media.image import probe_plain_jpeg
 from processors.options import MediaLimits, MediaOptions
@@ -101,3 +102,11 @@ def test_an_encoder_uses_the_gpu_and_outlives_damaged_files():
         assert encoder._decode(*work).frames.is_cuda
         [expected] = encoder.towers["vision"]([encoder.processor.load(*work)])
         assert torch.cosine_similarity(rows, expected.flatten().float().cpu(), 0) > 0.999
+
+
+def test_a_missing_torchvision_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "torchvision.io", None)
+    _import_decoder.cache_clear()
+    assert [GpuJpegs.start(None, MediaLimits()) for _ in range(3)] == [None] * 3
+    _import_decoder.cache_clear()
+    assert caplog.text.count("`gpu-jpeg` extra") == 1

@@ -70,3 +70,11 @@ def test_too_little_memory_is_explained():
     # Weights larger than any address space.
     flags = ["--load-format=dummy", f'--hf-overrides={{"vision_config": {{"hidden_size": {1 << 40}}}}}']
     assert "too little memory" in refusal(servers.encoder(MIMO_CHECKPOINT, *flags, wait=False))
+
+
+def test_the_version_is_the_charts(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    name, version = capsys.readouterr().out.split()
+    assert name == "epd"
+    assert f"appVersion: {version}\n" in (servers.ROOT / "deploy/chart/Chart.yaml").read_text()
