@@ -26,7 +26,27 @@ def yarn(width: int, rope: dict[str, Any], device: torch.device) -> Tensor:
     return frequencies(width, theta, device) * (1 - slowed + slowed / rope["factor"])
 
 
+def by_axis(frequencies: Tensor, sections: list[int], *, interleaved: bool) -> Tensor:
+    """M-RoPE: [axes, width / 2], each frequency in the row of the axis that turns it, and 0 in the others.
+
+    The axes take `sections` frequencies each: in blocks, or in turn, with the first axis taking what is left.
+    """
+    if interleaved:
+        channels = torch.arange(len(frequencies))
+        axes = channels % len(sections)
+        axes[channels >= len(sections) * torch.tensor(sections)[axes]] = 0
+    else:
+        axes = torch.repeat_interleave(torch.tensor(sections))
+    return frequencies * (axes == torch.arange(len(sections))[:, None]).to(frequencies.device)
+
+
 def turns(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """float32 [tokens, cos | sin]. Made for each step, since a table for a million positions would not pay."""
-    angles = positions[:, None] * frequencies
+    """float32 [tokens, cos | sin]. Made for each step, since a table for a million positions would not pay.
+
+    With frequencies `by_axis`, positions are [tokens, axes], or [tokens] where the axes agree.
+    """
+    if frequencies.dim() == 1:
+        angles = positions[:, None] * frequencies
+    else:
+        angles = (positions.reshape(len(positions), -1, 1) * frequencies).sum(1)
     return torch.cat((angles.cos(), angles.sin()), -1)
