@@ -39,6 +39,7 @@ class EngineOptions(ParallelLayout):
         "Round activations to FP8 before block-FP8 weights, as their publishers serve them. "
         "Faster prefill; changes answers slightly.",
     ] = False
+    step_timeout: Annotated[float, "Seconds with no finished step after which the engine counts as frozen."] = 60.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
