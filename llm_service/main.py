@@ -3,7 +3,11 @@
 import asyncio
 import logging
 import socket
+import ssl
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import uvicorn
 
@@ -11,7 +15,7 @@ from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
 from llm_service.front.service import LanguageService
 from llm_service.parallel.hosts import torchrun_rank
-from llm_service.stage import DRAIN_SECONDS, Stage, StageOptions, run_stage
+from llm_service.stage import Stage, StageOptions, run_stage
 from protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -19,20 +23,25 @@ log = logging.getLogger(__name__)
 
 def run(options: StageOptions, api: ApiOptions) -> int:
     """Serves until a signal (0) or until a rank or the local encoder dies (1)."""
-    with socket.socket(socket.AF_INET6 if ":" in api.host else socket.AF_INET, proto=socket.IPPROTO_TCP) as listener:
-        if not torchrun_rank():
+    with ExitStack() as stack:
+        listener = stack.enter_context(_new_socket(api))
+        if not torchrun_rank():  # whatever can fail does so before the long load
+            _check_certificate(api)
             _bind(listener, api)
+            if api.uds:
+                stack.callback(Path(api.uds).unlink, missing_ok=True)
         return run_stage(options, partial(_serve_http, api, listener))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: LanguageService) -> None:
+    def __init__(self, config: uvicorn.Config, service: LanguageService, drain_seconds: float) -> None:
         super().__init__(config)
         self._service = service
+        self._drain_seconds = drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get a 503 or an error event, before uvicorn would cut them off."""
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._service.fail, "The server is shutting down.")
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.fail, "The server is shutting down.")
         await super().shutdown(sockets)
 
 
@@ -43,19 +52,62 @@ async def _serve_http(api: ApiOptions, listener: socket.socket, stage: Stage) ->
         log_level="warning",
         access_log=False,
         timeout_keep_alive=75,  # longer than clients keep an idle connection, so none is closed as they reuse it
-        timeout_graceful_shutdown=DRAIN_SECONDS + 1,
+        timeout_graceful_shutdown=int(api.drain_timeout) + 2,
+        **_tls_settings(api),
     )
-    server = _Server(config, stage.service)
-    log.info("Serving %s at http://%s:%d/v1", stage.service.checkpoint.name, api.host, api.port)
+    server = _Server(config, stage.service, api.drain_timeout)
+    address = f"unix:{api.uds}" if api.uds else f"{api.scheme}://{api.host}:{api.port}/v1"
+    log.info("Serving %s at %s", stage.service.checkpoint.name, address)
     return await stage.supervise(server.serve([listener]), partial(setattr, server, "should_exit", True))
 
 
+def _tls_settings(api: ApiOptions) -> dict[str, Any]:
+    """Our flags have uvicorn's names."""
+    return {name: value for name, value in vars(api).items() if name.startswith("ssl_") and value}
+
+
+def _check_certificate(api: ApiOptions) -> None:
+    if not api.ssl_certfile:
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # Without a password, OpenSSL would ask for one at the terminal.
+        context.load_cert_chain(api.ssl_certfile, api.ssl_keyfile, password=api.ssl_keyfile_password or "")
+        if api.ssl_ca_certs:
+            context.load_verify_locations(api.ssl_ca_certs)
+        if api.ssl_ciphers:
+            context.set_ciphers(api.ssl_ciphers)
+    except OSError as error:
+        raise SetupError(
+            f"The --ssl flags cannot be used ({error}). They take a PEM certificate, its own key, and any password."
+        ) from None
+
+
+def _new_socket(api: ApiOptions) -> socket.socket:
+    if api.uds:
+        return socket.socket(socket.AF_UNIX)
+    return socket.socket(socket.AF_INET6 if ":" in api.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+
+
 def _bind(listener: socket.socket, api: ApiOptions) -> None:
-    """Takes the port before the long load, but refuses connections until the server listens."""
+    """Takes the address, but refuses connections until the server listens."""
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        listener.bind((api.host, api.port))
+        if api.uds:
+            _remove_stale_socket(Path(api.uds))
+        listener.bind(api.uds or (api.host, api.port))
     except (OSError, OverflowError) as error:
-        raise SetupError(
-            f"Cannot listen on {api.host}:{api.port} ({error}). Choose another --port or --host."
-        ) from None
+        address = api.uds or f"{api.host}:{api.port}"
+        flags = "--uds" if api.uds else "--port or --host"
+        raise SetupError(f"Cannot listen on {address} ({error}). Choose another {flags}.") from None
+
+
+def _remove_stale_socket(path: Path) -> None:
+    """A server that was killed leaves its socket's file behind."""
+    if not path.is_socket():
+        return
+    with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError):
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            path.unlink()

@@ -39,12 +39,14 @@ class ApiOptions:
     max_json_values: Annotated[int, "The most values in a request body, counted by commas and brackets."] = 2_000_000
     max_media_parts: Annotated[int, "The most images, videos and recordings in one request."] = 256
 
+    uds: Annotated[str | None, "A Unix socket to listen on, in place of --host and --port."] = None
+    drain_timeout: Annotated[float, "Seconds that requests in progress get to finish after SIGTERM."] = 25.0
     served_model_alias: Annotated[tuple[str, ...], "Another name that requests may use for the model."] = ()
     limit_mm_per_prompt: Annotated[str | None, 'The most of each kind in a request: {"image": 4, "video": 0}.'] = None
     mm_processor_kwargs: Annotated[str | None, "Defaults for the request field of this name, as JSON."] = None
     media_io_kwargs: Annotated[str | None, "Defaults for the request field of this name, as JSON."] = None
     generation_config: Annotated[
-        str, "Sampling defaults: auto (the checkpoint's), none, or a folder with a generation_config.json."
+        str, "Sampling defaults: auto (the checkpoint's), none or vllm, or a folder with a generation_config.json."
     ] = "auto"
     override_generation_config: Annotated[str | None, 'Changes to those defaults: {"temperature": 0.6}.'] = None
     chat_template: Annotated[str | None, "A Jinja file, or its text, in place of the checkpoint's template."] = None
@@ -68,6 +70,8 @@ class ApiOptions:
     def __post_init__(self) -> None:
         for name in _JSON_OPTIONS:
             self.json(name)
+        if not self.drain_timeout >= 0:
+            raise SetupError("--drain-timeout must be 0 or more.")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise SetupError("The --ssl flags need --ssl-certfile.")
         if self.ssl_cert_reqs != ssl.CERT_NONE and not self.ssl_ca_certs:

@@ -15,8 +15,7 @@ from tests.stand_ins import in_loop, until
 
 @pytest.mark.parametrize("stream", [False, True])
 @in_loop
-async def test_a_request_that_outlasts_the_drain_is_told_why(stream, monkeypatch):
-    monkeypatch.setattr(main, "DRAIN_SECONDS", 0)
+async def test_a_request_that_outlasts_the_drain_is_told_why(stream):
     service = ScriptedService()
     service.play(Output("r", [39]), HANG)
     service.fail = service.admission.end_all
@@ -32,7 +31,9 @@ async def test_a_request_that_outlasts_the_drain_is_told_why(stream, monkeypatch
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             response, _ = await asyncio.gather(
                 http.post(url, json={"messages": HELLO, "stream": stream}),
-                main._serve_http(ApiOptions(), listener, SimpleNamespace(service=service, supervise=supervise)),
+                main._serve_http(
+                    ApiOptions(drain_timeout=0), listener, SimpleNamespace(service=service, supervise=supervise)
+                ),
             )
     assert response.status_code == (200 if stream else 503)
     assert "shutting down" in json.loads(response.text.strip().rpartition("data: ")[2])["error"]["message"]
