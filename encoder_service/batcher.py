@@ -1,4 +1,4 @@
-"""Moves units from bytes to results: decode threads feed the tower threads, in batches that cross requests."""
+"""The encoder's batcher: decode threads feed the tower threads, in batches that cross requests."""
 
 import atexit
 import logging
@@ -52,18 +52,21 @@ class Batcher:
     ) -> None:
         self.queued_cost = 0
         self.decoded_bytes = 0  # passes its limit by at most one unit a decode thread
-        self._decode, self._encode, self._cache = decode, encode, cache
-        self._batch_cost, self._max_decoded_bytes = batch_cost, max_decoded_bytes
+        self._decode = decode
+        self._encode = encode
+        self._cache = cache
+        self._batch_cost = batch_cost
+        self._max_decoded_bytes = max_decoded_bytes
         self._cost_ahead = num_batches_ahead * batch_cost
         self._jobs: dict[bytes, _Job] = {}
-        self._undecoded, self._decoded = FairQueue(), FairQueue()
+        self._undecoded = FairQueue()
+        self._decoded = FairQueue()
         self._closed = False
         self._lock = threading.RLock()
-        self._can_decode, self._can_encode = threading.Condition(self._lock), threading.Condition(self._lock)
-        steps = [("tower", self._encode_next)] * num_tower_threads + [("decode", self._decode_next)] * num_threads
-        self._threads = [threading.Thread(target=self._repeat, args=[s], name=name, daemon=True) for name, s in steps]
-        for thread in self._threads:
-            thread.start()
+        self._can_decode = threading.Condition(self._lock)
+        self._can_encode = threading.Condition(self._lock)
+        self._threads = [self._start_thread("tower", self._encode_next) for _ in range(num_tower_threads)]
+        self._threads += [self._start_thread("decode", self._decode_next) for _ in range(num_threads)]
 
     def submit(self, unit: Unit, source: bytes, owner: str) -> Future[Encoded]:
         future: Future[Encoded] = Future()
@@ -73,16 +76,9 @@ class Batcher:
             elif (data := self._cache.get(unit.key)) is not None:
                 future.set_result(Encoded(data, cached=True))
             else:
-                if (job := self._jobs.get(unit.key)) is None:
-                    job = self._jobs[unit.key] = _Job(unit, source)
-                    self.queued_cost += unit.cost
-                    self._undecoded.add(unit, owner)
-                for queue in self._undecoded, self._decoded:
-                    if unit in queue:
-                        queue.add(job.unit, owner)
+                job = self._enqueue(unit, source, owner)
                 job.waiters[future] = owner
                 future.add_done_callback(partial(self._leave, unit.key))
-                self._can_decode.notify()
         return future
 
     def close(self) -> None:
@@ -97,6 +93,24 @@ class Batcher:
         atexit.register(_exit_if_alive, [thread for thread in self._threads if thread.is_alive()])
         for job in list(self._jobs.values()):
             self._finish(job, Unavailable("The encoder is shutting down."))
+
+    def _start_thread(self, name: str, step: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=self._repeat, args=[step], name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def _enqueue(self, unit: Unit, source: bytes, owner: str) -> _Job:
+        """A unit that is already queued also joins this owner's line."""
+        if unit.key not in self._jobs:
+            self._jobs[unit.key] = _Job(unit, source)
+            self.queued_cost += unit.cost
+            self._undecoded.add(unit, owner)
+        job = self._jobs[unit.key]
+        for queue in (self._undecoded, self._decoded):
+            if unit in queue:
+                queue.add(job.unit, owner)
+        self._can_decode.notify()
+        return job
 
     def _repeat(self, step: Callable[[], None]) -> None:
         # A step is a call of its own, so that an idle thread holds no media from the last one.
@@ -126,7 +140,8 @@ class Batcher:
             log.exception("Decoding failed for %s", self._owners(job))
             return self._finish(job, MediaError("The media could not be decoded."))
         with self._lock:
-            job.media, job.source = media, b""
+            job.media = media
+            job.source = b""
             self.decoded_bytes += _num_bytes(media)
             for owner in job.waiters.values():
                 self._decoded.add(unit, owner)
@@ -140,7 +155,8 @@ class Batcher:
                 if not self._closed:
                     self._can_encode.wait()
                 return
-            batch, room = [self._jobs[first.key]], self._batch_cost - first.cost
+            batch = [self._jobs[first.key]]
+            room = self._batch_cost - first.cost
 
             def fits(unit: Unit) -> bool:
                 # Speech is transcribed a window at a time, so a batch of it would only delay the others.
@@ -165,8 +181,9 @@ class Batcher:
                 outcomes = [Unavailable(f"The {batch[0].unit.tower} tower failed on this media.")]
         if outcomes is None:
             # Not inside the handler, where the traceback still holds the failed attempt's tensors.
-            self._run(batch[: len(batch) // 2])
-            self._run(batch[len(batch) // 2 :])
+            middle = len(batch) // 2
+            self._run(batch[:middle])
+            self._run(batch[middle:])
             return
         for job, outcome in zip(batch, outcomes, strict=True):
             self._finish(job, outcome)
@@ -176,7 +193,8 @@ class Batcher:
             if isinstance(outcome, memoryview):
                 self._cache.put(job.unit.key, outcome)
             self._forget(job)
-            waiters, job.waiters = job.waiters, {}  # a thread that outlasts `close` finishes its job again
+            waiters = job.waiters
+            job.waiters = {}  # a thread that outlasts `close` finishes its job again
         for future in waiters:
             if not future.set_running_or_notify_cancel():
                 continue
@@ -200,7 +218,8 @@ class Batcher:
         self._undecoded.remove(job.unit)
         self._decoded.remove(job.unit)
         self.queued_cost -= job.unit.cost
-        self.decoded_bytes -= _num_bytes(job.media) if job.media else 0
+        if job.media:
+            self.decoded_bytes -= _num_bytes(job.media)
         job.media = None
         self._can_decode.notify()
 
@@ -217,4 +236,6 @@ def _exit_if_alive(threads: list[threading.Thread]) -> None:
 
 
 def _num_bytes(media: Media) -> int:
-    return (media.frames if isinstance(media, Pixels) else media.values).nbytes
+    if isinstance(media, Pixels):
+        return media.frames.nbytes
+    return media.values.nbytes

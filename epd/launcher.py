@@ -20,8 +20,9 @@ from epd.settings import STAGE_OPTIONS, Settings
 from llm_service.api.options import ApiOptions
 from llm_service.engine.options import EngineOptions
 from llm_service.front.encoders.options import PoolOptions
+from llm_service.front.prefill.options import PrefillOptions
 from llm_service.parallel.hosts import torchrun_rank
-from llm_service.prefill.options import PrefillOptions, WorkerOptions
+from llm_service.prefill.options import WorkerOptions
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
 

@@ -6,8 +6,9 @@ import socket
 from encoder_service.server.options import ServerOptions
 from epd.settings import Settings
 from llm_service.front.encoders.options import PoolOptions
+from llm_service.front.prefill.options import PrefillOptions
 from llm_service.parallel.hosts import torchrun_rank
-from llm_service.prefill.options import PrefillOptions, WorkerOptions
+from llm_service.prefill.options import WorkerOptions
 from protocol.addresses import Address
 from protocol.errors import SetupError
 from protocol.keys import SharedKey

@@ -9,8 +9,9 @@ from epd.options import ChatOptions, ClientOptions, LaunchOptions, LogOptions
 from llm_service.api.options import ApiOptions
 from llm_service.engine.options import EngineOptions
 from llm_service.front.encoders.options import PoolOptions
+from llm_service.front.prefill.options import PrefillOptions
 from llm_service.parallel.layout import ParallelLayout
-from llm_service.prefill.options import PrefillOptions, WorkerOptions
+from llm_service.prefill.options import WorkerOptions
 from modeling.options import ModelOptions
 from processors.options import MediaLimits
 from protocol.options import LinkOptions

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, closing
@@ -16,13 +17,13 @@ from llm_service.front.encoders.options import PoolOptions
 from llm_service.front.encoders.pool import EncoderPool
 from llm_service.front.encoders.spread import SpreadEncoder
 from llm_service.front.encoders.trial import DecodeTrial
+from llm_service.front.prefill.options import PrefillOptions
 from llm_service.front.prefill.pool import PrefillPool
 from llm_service.front.service import LanguageService
 from llm_service.front.watchdog import watch_engine
 from llm_service.models.load import check_layout
 from llm_service.parallel.hosts import num_local_ranks, torchrun_rank
 from llm_service.parallel.ranks import rank_devices
-from llm_service.prefill.options import PrefillOptions
 from modeling.device import choose_device, choose_dtype, dtype_name
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
@@ -33,7 +34,7 @@ from protocol.options import LinkOptions
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 25  # inside the 30 that orchestrators allow by default
+DRAIN_SECONDS = 25.0  # the default: inside the 30 that orchestrators allow by default
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,15 @@ class Stage:
     local: SpreadEncoder | None
 
     async def supervise(self, serving: Awaitable[None], drain: Callable[[], None]) -> int:
-        """Awaits `serving`. If a rank or the local encoder dies first, calls `drain` and returns 1."""
+        """Awaits `serving`. If the engine or the local encoder fails first, calls `drain`.
 
-        async def watch_ranks() -> None:
+        Returns the exit status: 1 after a death, and EX_TEMPFAIL (75) if the engine froze.
+        """
+
+        async def end_after(failure: Awaitable[str]) -> None:
             reason = "The link to the language model broke."
             try:
-                reason = await self.ranks.listen(self.service.on_report)
+                reason = await failure
                 log.error("%s Ending its requests and exiting.", reason)
             finally:
                 self.service.fail(reason)
@@ -72,39 +76,54 @@ class Stage:
             log.error("%s Finishing the requests in progress and exiting.", self.local.fault)
             drain()
 
-        watchers = [asyncio.create_task(watch_ranks()), asyncio.create_task(watch_local())]
-        watchdog = asyncio.create_task(watch_engine(self.service, self.ranks.pids))
+        watchdog = asyncio.create_task(end_after(watch_engine(self.service, self.ranks.pids)))
+        watchers = [
+            asyncio.create_task(end_after(self.ranks.listen(self.service.on_report))),
+            asyncio.create_task(watch_local()),
+        ]
         await serving
-        watchdog.cancel()
+        if watchdog.done():
+            return os.EX_TEMPFAIL
         return int(any(watcher.done() for watcher in watchers))
 
 
-def run_stage(options: StageOptions, serve: Callable[[Stage], Awaitable[int]]) -> int:
-    """Loads everything, and returns what `serve` does. Under torchrun, only rank 0 serves."""
+def run_stage(
+    options: StageOptions, serve: Callable[[Stage], Awaitable[int]], drain_seconds: float = DRAIN_SECONDS
+) -> int:
+    """Loads everything, and returns what `serve` does. Under torchrun, only rank 0 serves.
+
+    `drain_seconds` is how long `serve` may go on after SIGTERM.
+    """
     signal.signal(signal.SIGTERM, _exit)  # a server takes over while it serves
-    model, engine, limits, checkpoint = options.model, options.engine, options.limits, Checkpoint(options.model)
-    check_layout(checkpoint, engine)
-    devices = rank_devices(model.device, num_local_ranks(engine))
+    model = options.model
+    checkpoint = Checkpoint(model)
+    check_layout(checkpoint, options.engine)
+    devices = rank_devices(model.device, num_local_ranks(options.engine))
     dtype = dtype_name(choose_dtype(model.dtype, choose_device(model.device)))
     if torchrun_rank():
-        with closing(EngineProcesses(engine.num_ranks)) as ranks:
-            return asyncio.run(_follow(ranks, options))
+        with closing(EngineProcesses(options.engine.num_ranks)) as ranks:
+            return asyncio.run(_follow(ranks, options, drain_seconds))
     with ExitStack() as stack:
-        processor = load_processor(checkpoint, dtype, limits)  # may download weights
-        ranks = stack.enter_context(closing(EngineProcesses(engine.num_ranks)))
+        processor = load_processor(checkpoint, dtype, options.limits)  # may download weights
+        ranks = stack.enter_context(closing(EngineProcesses(options.engine.num_ranks)))
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         # Loaded before the engine, which takes for its cache whatever memory is free then.
         local = None
         if options.pool.local_encode:
-            local = stack.enter_context(closing(SpreadEncoder(checkpoint, devices, limits, options.encoder, registry)))
+            local = SpreadEncoder(checkpoint, devices, options.limits, options.encoder, registry)
+            stack.callback(local.close)
 
         async def connect_and_serve() -> int:
-            fingerprint, trial = processor.fingerprint, DecodeTrial.for_model(model, dtype, limits)
-            width = checkpoint.config.get("text_config", checkpoint.config).get("hidden_size")
-            pool = EncoderPool(options.pool, options.link, fingerprint, local, registry, hidden_size=width, trial=trial)
-            ready = await ranks.start(model, engine)
-            service = LanguageService(checkpoint, processor, limits, engine, ready, ranks.send, pool, registry)
+            ready = await ranks.start(model, options.engine)
+            fingerprint = processor.fingerprint
+            trial = DecodeTrial.for_model(model, dtype, options.limits)
+            pool = EncoderPool(
+                options.pool, options.link, fingerprint, local, registry, hidden_size=ready.row_width, trial=trial
+            )
+            service = LanguageService(
+                checkpoint, processor, options.limits, options.engine, ready, ranks.send, pool, registry
+            )
             async with AsyncExitStack() as pools:
                 pools.push_async_callback(pool.close)
                 await pool.start()
@@ -112,21 +131,22 @@ def run_stage(options: StageOptions, serve: Callable[[Stage], Awaitable[int]]) -
                     service.prefillers = PrefillPool(
                         options.prefill, options.link, fingerprint, ready, ranks.send, registry
                     )
-                    pools.push_async_callback(service.prefillers.fleet.close)
-                    await service.prefillers.fleet.start()
+                    pools.push_async_callback(service.prefillers.close)
+                    await service.prefillers.start()
                 return await serve(Stage(service, ready, ranks, local))
 
         return asyncio.run(connect_and_serve())
 
 
-async def _follow(ranks: EngineProcesses, options: StageOptions) -> int:
+async def _follow(ranks: EngineProcesses, options: StageOptions, drain_seconds: float) -> int:
     """Told to stop, a rank stays until rank 0 has drained its requests and gone."""
     await ranks.start(options.model, options.engine)
-    listening, stopping = asyncio.create_task(ranks.listen(lambda _: None)), asyncio.Event()
+    listening = asyncio.create_task(ranks.listen(lambda _: None))
+    stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     await asyncio.wait([listening, asyncio.create_task(stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
-    await asyncio.wait([listening], timeout=DRAIN_SECONDS + 2)
+    await asyncio.wait([listening], timeout=drain_seconds + 2)
     if not stopping.is_set():
         log.error("The language model's group has broken up. Exiting, so that it can be restarted.")
     return int(not stopping.is_set())

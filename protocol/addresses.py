@@ -43,6 +43,12 @@ class Address:
     def is_ipv6(self) -> bool:
         return self.port is not None and ":" in self.host
 
+    @property
+    def family(self) -> socket.AddressFamily:
+        if self.port is None:
+            return socket.AF_UNIX
+        return socket.AF_INET6 if self.is_ipv6 else socket.AF_INET
+
     def __str__(self) -> str:
         if self.port is None:
             return f"ipc://{self.host}"

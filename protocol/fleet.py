@@ -87,7 +87,10 @@ class Fleet(Generic[W]):
     def __init__(
         self, names: Iterable[str], key: SharedKey, stage: str, fingerprint: Fingerprint, adopt: Callable[[Link], W]
     ) -> None:
-        self._key, self._stage, self._fingerprint, self._adopt = key, stage, fingerprint, adopt
+        self.stage = stage
+        self._key = key
+        self._fingerprint = fingerprint
+        self._adopt = adopt
         self._listed: dict[Address, list[Address]] = {Address.parse(name): [] for name in names}
         self._addresses: set[Address] = set()  # all that the names stand for now
         self._workers: dict[Address, W] = {}
@@ -137,7 +140,7 @@ class Fleet(Generic[W]):
                 self._listed[name] = await asyncio.to_thread(name.resolve)
             except OSError as error:
                 if name in self._untried:
-                    logger.warning("No %s is listed at %s yet: %s", self._stage, name, error.strerror)
+                    logger.warning("No %s is listed at %s yet: %s", self.stage, name, error.strerror)
                 if error.errno == socket.EAI_NONAME:  # any other error is DNS failing, not the workers leaving
                     self._listed[name] = []
             self._addresses = {address for addresses in self._listed.values() for address in addresses}
@@ -157,7 +160,7 @@ class Fleet(Generic[W]):
                 except (Lost, ProtocolError) as error:
                     self._undialed.discard(address)
                     if str(error) != reported:
-                        logger.warning("Cannot use the %s at %s: %s", self._stage, address, error)
+                        logger.warning("Cannot use the %s at %s: %s", self.stage, address, error)
                     reported = str(error)
                     await asyncio.sleep(REDIAL_SECONDS if isinstance(error, Lost) else REFUSED_SECONDS)
                 else:
@@ -169,17 +172,18 @@ class Fleet(Generic[W]):
         """One connection, from its handshake, whose failure is raised, to its end."""
         link = Link(self._context, address, self._key)
         try:
-            await link.open(self._stage, self._fingerprint)
+            await link.open(self.stage, self._fingerprint)
             if link.status.state == "draining":
                 raise Lost("it is draining")
-            logger.info("Connected to the %s at %s", self._stage, address)
+            logger.info("Connected to the %s at %s", self.stage, address)
             self._undialed.discard(address)
             await self._listen(self._adopt(link))
         finally:
             link.close()
 
     async def _listen(self, worker: W) -> None:
-        link, reason = worker.link, "it is no longer wanted"
+        link = worker.link
+        reason = "it is no longer wanted"
         self._workers[link.address] = worker
         try:
             # We hang up on a draining worker, not it on us: ZMQ discards what is unread when a connection ends.
@@ -189,13 +193,13 @@ class Fleet(Generic[W]):
                     worker.handle(message, payload)
                     continue
                 if message.state != link.status.state:
-                    logger.warning("The %s at %s is %s", self._stage, link.address, message.state)
+                    logger.warning("The %s at %s is %s", self.stage, link.address, message.state)
                 link.status = message
                 if message.state == "stalled":
                     worker.abandon("it stalled")
         except (Lost, ProtocolError) as error:
             reason = str(error)
-            logger.warning("Lost the %s at %s: %s", self._stage, link.address, reason)
+            logger.warning("Lost the %s at %s: %s", self.stage, link.address, reason)
         finally:
             del self._workers[link.address]
             worker.abandon(reason)

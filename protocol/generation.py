@@ -11,6 +11,7 @@ class ReasoningBudget(msgspec.Struct, frozen=True, array_like=True):
     num_tokens: int
     opener: tuple[int, ...]  # the tokens that begin reasoning; none if the prompt has begun it
     closer: tuple[int, ...]
+    exits: tuple[int, ...] = ()  # tokens that end reasoning too, such as the one that begins a tool call
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -185,6 +186,7 @@ class Ready(msgspec.Struct, tag=True):
     vocab_size: int
     cache_format: str = ""  # engines can exchange pages if this is equal
     page_bytes: tuple[int, ...] = ()  # of a page in `Pages.data`, by pool
+    row_width: int | None = None  # values in a row of a unit: the hidden size, or with DeepStack a multiple of it
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -120,6 +120,8 @@ class PrefillOrder(msgspec.Struct):
     units: list[tuple[Unit, str]]  # each with the name of its content part
     cache_salt: str
     first_page: Count  # the caller has those before
+    priority: int = 0
+    rotary_positions: bytes = b""
 
 
 class Prefill(Message):

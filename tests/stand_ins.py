@@ -21,6 +21,7 @@ from prometheus_client import CollectorRegistry
 
 from encoder_service.cache import EmbeddingCache
 from encoder_service.server import progress as server_progress
+from encoder_service.server import worker as server_worker
 from encoder_service.server.options import ServerOptions
 from encoder_service.server.worker import serve
 from llm_service.front.encoders.options import PoolOptions
@@ -105,13 +106,13 @@ class Running:
 
 
 @contextmanager
-def stand_ins(*addresses, count=1, stderr=None, patience=server_progress.IDLE_PATIENCE, **link):
+def stand_ins(*addresses, count=1, stderr=None, patience=server_progress.IDLE_PATIENCE, max_stall=60, **link):
     servers = []
     try:
         for address in addresses or [f"tcp://127.0.0.1:{free_port()}" for _ in range(count)]:
             port = free_port()
             process = subprocess.Popen(
-                [*COMMAND, address, str(port), json.dumps(link), str(patience)], cwd=ROOT, stderr=stderr
+                [*COMMAND, address, str(port), json.dumps(link), str(patience), str(max_stall)], cwd=ROOT, stderr=stderr
             )
             servers.append(Running(process, address, port))
         for server in servers:
@@ -156,4 +157,5 @@ if __name__ == "__main__":
         answer_trials(lambda: decode)
     else:
         server_progress.IDLE_PATIENCE = float(sys.argv[4])
+        server_worker.MAX_STALLED_SECONDS = float(sys.argv[5])
         serve(StandIn(), ServerOptions(sys.argv[1], int(sys.argv[2])), LinkOptions(**json.loads(sys.argv[3])))

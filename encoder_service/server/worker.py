@@ -3,75 +3,70 @@
 import asyncio
 import gc
 import logging
-import signal
 import time
 from collections import Counter
-from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from encoder_service.server.metrics import Metrics, serve_http
+from encoder_service.server.metrics import Metrics
 from encoder_service.server.options import ServerOptions
 from encoder_service.server.progress import Progress
 from encoder_service.server.session import CREDIT, Session
-from protocol.keys import SharedKey
 from protocol.link import BEAT_SECONDS
-from protocol.listener import Listener
-from protocol.messages import State, Status
+from protocol.listener import Send
+from protocol.messages import Status
 from protocol.options import LinkOptions
+from protocol.server import WorkerServer
 from protocol.units import Encoded, Unit
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports torch
     from encoder_service.encoder import Encoder
 
 logger = logging.getLogger(__name__)
+
+MAX_STALLED_SECONDS = 60.0  # then it exits: Compose restarts only a process that does
 
 
 def serve(encoder: "Encoder", options: ServerOptions, link: LinkOptions) -> None:
     """Blocks until SIGINT, or until SIGTERM and the end of the accepted work. The caller closes the encoder."""
     gc.freeze()  # a full collection of torch's objects would stop every thread for a tenth of a second
-    asyncio.run(Server(encoder, options, link).run())
-    if encoder.fault:
-        raise SystemExit(f"{encoder.fault} Exiting, so that the encoder can be restarted.")
+    server = Server(encoder, options, link)
+    asyncio.run(server.run())
+    if server.fault:
+        raise SystemExit(f"{server.fault} Exiting, so that the encoder can be restarted.")
 
 
-class Server:
+class Server(WorkerServer[Session]):
     def __init__(self, encoder: "Encoder", options: ServerOptions, link: LinkOptions) -> None:
         self.encoder = encoder
-        self.metrics = Metrics(encoder)
-        self._options = options
+        self.metrics = metrics = Metrics(encoder)
+        super().__init__(
+            options, link, stage="encoder", fingerprint=encoder.fingerprint, credit=CREDIT, registry=metrics.registry
+        )
         self._progress = Progress()
         self._running: dict[asyncio.Future[Encoded], Unit] = {}
         self._unwanted: list[asyncio.Future[Encoded]] = []
         self._working_since = 0.0  # the last result, or the end of the last idle spell
-        self._stop_at: float | None = None
-        self._listener = Listener(
-            options.bind, SharedKey(link), "encoder", encoder.fingerprint, CREDIT, partial(Session, self)
-        )
+        self._cpu_seconds = _work_cpu_seconds()  # at the last beat
+        self._stalled_seconds = 0.0
+        metrics.callers.set_function(lambda: len(self.sessions))
+        metrics.queued_units.set_function(lambda: sum(len(session.jobs) for session in self.sessions))
+        metrics.source_bytes.set_function(lambda: sum(session.sources.num_bytes for session in self.sessions))
 
-    async def run(self) -> None:
-        loop, address = asyncio.get_running_loop(), self._listener.address
-        loop.add_signal_handler(signal.SIGTERM, self._stop, self._options.drain_timeout)
-        loop.add_signal_handler(signal.SIGINT, self._stop, 0.0)
-        with ExitStack() as stack:
-            stack.callback(self._listener.close)
-            if self._options.metrics_port is not None:
-                host = address.host if address.port else "127.0.0.1"
-                stack.enter_context(serve_http(host, self._options.metrics_port, self.metrics.registry, self.state))
-            logger.info("The encoder is listening on %s", address)
-            async with asyncio.TaskGroup() as tasks:
-                listening = tasks.create_task(self._listener.run())
-                await self._beat_until_drained()
-                listening.cancel()
-
-    def state(self) -> State:
-        if self._progress.stalled or self.encoder.fault:
-            return "stalled"
-        return "ready" if self._stop_at is None else "draining"
+    @property
+    def fault(self) -> str | None:
+        """Why only a new process can encode."""
+        if self._stalled_seconds >= MAX_STALLED_SECONDS:
+            return f"The encoder has been stalled for {MAX_STALLED_SECONDS:g} s."
+        return self.encoder.fault
 
     def status(self, session: Session) -> Status:
-        others = self._progress.backlog(self._costs() - session.costs)
-        return Status(self.state(), others, self._progress.advertised_pace(), self.encoder.cache.max_bytes)
+        return Status(
+            self.state(),
+            backlog=self._progress.backlog(self._costs() - session.costs),
+            pace=self._progress.advertised_pace(),
+            cache_bytes=self.encoder.cache.max_bytes,
+        )
 
     def submit(self, unit: Unit, source: bytes, request_id: str) -> asyncio.Future[Encoded]:
         now = time.monotonic()
@@ -94,7 +89,8 @@ class Server:
             future.cancel()
 
     def _measure(self, submitted: float, future: asyncio.Future[Encoded]) -> None:
-        unit, now = self._running.pop(future), time.monotonic()
+        unit = self._running.pop(future)
+        now = time.monotonic()
         if future.cancelled() or future.exception() or future.result().cached:
             self._progress.stalled &= bool(self._running)
             return
@@ -104,33 +100,28 @@ class Server:
         while self._unwanted:
             self._unwanted.pop().cancel()
 
-    async def _beat_until_drained(self) -> None:
-        while not self.encoder.fault:
-            cpu = _work_cpu_seconds()
-            await asyncio.sleep(BEAT_SECONDS)
-            was_stalled = self._progress.stalled
-            self._progress.beat(BEAT_SECONDS, _work_cpu_seconds() - cpu, self._running.values())
-            if self._progress.stalled and not was_stalled:
-                logger.error("No unit is finishing. Callers are sent elsewhere until one does.")
-            backlog = self._progress.backlog(self._costs())
-            sessions = self._listener.sessions.values()
-            for session in sessions:
-                session.expire(BEAT_SECONDS, backlog)
-            self._listener.beat()
-            self.metrics.queued_seconds.set(backlog)
-            self.metrics.callers.set(len(sessions))
-            await asyncio.sleep(0)  # lets the listener drop the callers that the beat found gone
-            if self._stop_at is not None and (not sessions or time.monotonic() > self._stop_at):
-                return
+    def _open_session(self, send: Send) -> Session:
+        return Session(self, send)
+
+    def _is_stalled(self) -> bool:
+        return self._progress.stalled or self.fault is not None
+
+    def _before_beat(self) -> None:
+        cpu_seconds = _work_cpu_seconds()
+        self._progress.beat(BEAT_SECONDS, cpu_seconds - self._cpu_seconds, self._running.values())
+        self._cpu_seconds = cpu_seconds
+        if self._progress.stalled and not self._stalled_seconds:
+            logger.error("No unit is finishing. Callers are sent elsewhere until one does.")
+        self._stalled_seconds = self._stalled_seconds + BEAT_SECONDS if self._progress.stalled else 0.0
+        backlog = self._progress.backlog(self._costs())
+        self.metrics.queued_seconds.set(backlog)
+        for session in self.sessions:
+            session.expire(BEAT_SECONDS, backlog)
+        if self.fault:
+            self.stop(seconds=0.0)
 
     def _costs(self) -> Counter[str]:
-        return sum((session.costs for session in self._listener.sessions.values()), Counter())
-
-    def _stop(self, seconds: float) -> None:
-        """Each caller hangs up once it has its results. Units that cross the announcement are still served."""
-        logger.info("Stopping once accepted units are done, in %g s at most", seconds)
-        self._stop_at = min(self._stop_at or float("inf"), time.monotonic() + seconds)
-        self._listener.beat()
+        return sum((session.costs for session in self.sessions), Counter())
 
 
 def _work_cpu_seconds() -> float:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 
@@ -38,14 +38,14 @@ class EngineProcesses:
 
         Under torchrun, it starts this process's rank alone.
         """
-        self._folder = tempfile.TemporaryDirectory(prefix="epd-ranks-")
+        self._cleanup = ExitStack()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._sockets: list[socket.socket] = []
         self._streams: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
         own = torchrun_rank()
         self._ranks = range(size) if own is None else [own]
-        self._rendezvous = f"file://{self._folder.name}/rendezvous" if own is None else "env://"
+        self._rendezvous = self._new_rendezvous() if own is None and size > 1 else "env://"
         for rank in self._ranks:
             ours, theirs = socket.socketpair()
             environment = _environment(rank, size) if own is None else dict(os.environ)
@@ -93,7 +93,14 @@ class EngineProcesses:
             process.kill()
         for process in self._processes:
             process.wait()
-        self._folder.cleanup()
+        self._cleanup.close()
+
+    def _new_rendezvous(self) -> str:
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="epd-ranks-", ignore_cleanup_errors=True)
+        except OSError as error:
+            raise SetupError(f"The ranks need a temporary folder ({error}). Set TMPDIR to a writable one.") from None
+        return f"file://{self._cleanup.enter_context(folder)}/rendezvous"
 
     async def _ready(self, rank: int) -> Ready:
         match await self._receive(rank):

@@ -44,11 +44,13 @@ def main(connection: socket.socket) -> int:
         reason = "The model does not fit in GPU memory. Use more GPUs (--tp, --pp), or lower --max-num-batched-tokens."
         connection.sendall(pipe.frame(Failed(reason)))
         return 1
-    if ranks.device.type == "cpu" and built.engine.executor.runner.model.sizes.hidden >= _WORTH_COMPILING:
+    model = built.engine.executor.runner.model
+    if ranks.device.type == "cpu" and model.sizes.hidden >= _WORTH_COMPILING:
         from modeling.kernels.cpu import compiled  # numba is slow to import
 
         compiled.install(choose_dtype(launch.model.dtype, ranks.device), int8=launch.engine.quantization == "int8")
-    connection.sendall(pipe.frame(built.ready))
+    row_width = model.sizes.hidden * (1 + model.num_deepstack_levels)
+    connection.sendall(pipe.frame(msgspec.structs.replace(built.ready, row_width=row_width)))
     if ranks.control.rank == 0:
         _lead(built.engine, inbox, connection)
     else:

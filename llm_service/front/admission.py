@@ -18,10 +18,15 @@ class _Ticket:
 
 class Admission:
     def __init__(self, max_requests: int, max_bytes: int, seconds: float) -> None:
-        self._max_requests, self._max_bytes, self._seconds = max_requests, max_bytes, seconds
+        self.max_requests = max_requests
+        self._max_bytes = max_bytes
+        self._seconds = seconds
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()  # media is also read on threads
         self.num_bytes = 0
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._tickets
 
     @property
     def num_requests(self) -> int:
@@ -33,7 +38,7 @@ class Admission:
 
         Declared bytes must fit now, but count only as they arrive: a client cannot take room by announcing a size.
         """
-        if len(self._tickets) >= self._max_requests:
+        if len(self._tickets) >= self.max_requests:
             raise Overloaded(f"{len(self._tickets)} requests are in progress, which is this server's limit.")
         self._check(0, declared_bytes)
         expired = Expired(f"The request did not end within {self._seconds:g} seconds (--request-timeout).")

@@ -1,16 +1,16 @@
-"""The front's side of a generation: admits it, gets the units that the engine asks for, and hands back its tokens."""
+"""The language service below HTTP: submits generations, gets the units that the engine asks for, and returns tokens."""
 
-import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Callable
 
 from prometheus_client import CollectorRegistry
 
 from llm_service.engine.options import EngineOptions
 from llm_service.front.admission import Admission
 from llm_service.front.encoders.pool import EncoderPool
+from llm_service.front.generation import Export as Export
+from llm_service.front.generation import Generation
 from llm_service.front.metrics import Metrics
 from llm_service.front.prefill.pool import PrefillPool
 from llm_service.front.tally import Tally as Tally
@@ -20,7 +20,6 @@ from processors.layout import Prompt, Work
 from processors.options import MediaLimits
 from protocol.errors import Overloaded, RequestError, Unavailable
 from protocol.generation import (
-    Abort,
     Delivered,
     Filled,
     Need,
@@ -41,37 +40,6 @@ _SILENT_SECONDS = 30  # an engine reports after every step, and every second whe
 FROZEN = "The language model is frozen."
 
 
-@dataclass(frozen=True)
-class Export:
-    """Makes a generation a prefill for another service: its outputs are the cache's pages from `first_page` on."""
-
-    first_page: int
-    load: Callable[[Work], Awaitable[Work]]  # adds the source, which the prompt lacks
-
-
-@dataclass
-class _Generation:
-    prompt: Prompt  # kept whole: after a preemption, the engine may need a unit that it first skipped
-    tally: Tally
-    cache_salt: str
-    export: Export | None
-    events: asyncio.Queue[Output | Exception] = field(default_factory=asyncio.Queue)
-    fetches: set[asyncio.Task[None]] = field(default_factory=set)
-    transfer: asyncio.Task[None] | None = None
-
-    def start(self, fetch: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Whatever it raises, the request must end with that rather than wait for ever."""
-
-        def end(task: asyncio.Task[None]) -> None:
-            self.fetches.discard(task)
-            if not task.cancelled() and isinstance(error := task.exception(), Exception):
-                self.events.put_nowait(error)
-
-        self.fetches.add(task := asyncio.create_task(fetch))
-        task.add_done_callback(end)
-        return task
-
-
 class LanguageService:
     def __init__(
         self,
@@ -84,24 +52,37 @@ class LanguageService:
         pool: EncoderPool,
         registry: CollectorRegistry,
     ) -> None:
-        self.checkpoint, self.processor, self.limits, self.registry = checkpoint, processor, limits, registry
-        self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
-        self._options, self._send, self._pool = options, send, pool
+        self.checkpoint = checkpoint
+        self.processor = processor
+        self.limits = limits
+        self.options = options
+        self.registry = registry
+        self.max_model_len = ready.max_model_len
+        self.vocab_size = ready.vocab_size
         self.prefillers: PrefillPool | None = None
-        self._generations: dict[str, _Generation] = {}
         self.admission = Admission(options.max_queued_requests, options.max_queued_bytes, options.request_timeout)
+        self.heard_at = time.monotonic()  # from the engine
+        # Set by the watchdog.
+        self.is_frozen = False  # new requests are refused
+        self.why_stuck: str | None = None  # the running ones are ended too, and a restart is due
+        self._send = send
+        self._pool = pool
+        self._generations: dict[str, Generation] = {}
         self._metrics = Metrics(registry, lambda: (self.admission.num_requests, self.admission.num_bytes))
-        self.heard_at = time.monotonic()
-        self.is_frozen = False  # set by the watchdog
         self._failure: str | None = None
 
     @property
     def num_encoders(self) -> int:
         return self._pool.num_encoders
 
+    def why_not_healthy(self) -> str | None:
+        """Why the service should be restarted."""
+        return self._failure or self.why_stuck
+
     def why_not_ready(self) -> str | None:
-        if self._failure:
-            return self._failure
+        """Why it should get no new requests."""
+        if reason := self.why_not_healthy():
+            return reason
         if self.is_frozen:
             return FROZEN
         if time.monotonic() - self.heard_at > _SILENT_SECONDS:
@@ -120,49 +101,45 @@ class LanguageService:
         export: Export | None = None,
         *,
         is_first: bool = True,
+        priority: int = 0,
     ) -> AsyncGenerator[Output, None]:
         """Ends with an output that has a `finish_reason`, or raises. Closing it early aborts the request.
 
-        Only the first of a request's choices can find the queue full, so that an answer is never refused half way.
+        A request that `admission` holds has its place. Of any other, only the first choice can find the queue full.
         """
-        media_bytes = sum({work.unit.source: len(work.source) for work in prompt.work.values()}.values())
-        self._check_room(prompt, sampling, is_first)
-        self.admission.settle(request_id, media_bytes)
-        generation = self._generations[request_id] = _Generation(prompt, tally, cache_salt, export)
+        self._check_room(prompt, sampling, needs_place=is_first and request_id not in self.admission)
+        source_sizes = {work.unit.source: len(work.source) for work in prompt.work.values()}
+        self.admission.settle(request_id, sum(source_sizes.values()))
         for key in prompt.work:
             tally.count(key, "skipped")
-        outcome, first_at, num_generated = "aborted", None, 0
+        submit = Submit(
+            request_id,
+            prompt.token_ids,
+            prompt.spans,
+            sampling,
+            cache_salt=cache_salt,
+            min_remote_tokens=self._min_remote_tokens(sampling),
+            export_from=export.first_page if export else None,
+            priority=priority,
+            rotary_positions=prompt.rotary_positions,
+        )
+        generation = Generation(submit, prompt, tally, export, self._send, self._metrics)
+        self._generations[request_id] = generation
+        outcome: str | None = None
         try:
-            # A prompt's logprobs come from its hidden states, which a hand-over does not carry.
-            least = self.prefillers.min_tokens if self.prefillers and sampling.prompt_logprobs is None else None
-            first_page = export.first_page if export else None
-            self._send(Submit(request_id, prompt.token_ids, prompt.spans, sampling, cache_salt, least, first_page))
-            while outcome == "aborted":
-                output = await generation.events.get()
-                if isinstance(output, Exception):
-                    outcome = "error"
-                    raise output
-                if progress := output.progress:
-                    first_at = time.perf_counter()
-                    for stage in ("queue", "encode_wait", "prefill"):
-                        tally.timings_ms[stage] += getattr(progress, f"{stage}_ms")
-                    self._metrics.tokens.labels("prompt").inc(len(prompt.token_ids))
-                    self._metrics.tokens.labels("cached").inc(progress.num_cached_tokens)
-                num_generated += len(output.token_ids)
-                outcome = output.finish_reason or outcome
+            self._send(submit)
+            while outcome is None:
+                output = await generation.read()
+                outcome = output.finish_reason
                 yield output
+        except Exception:
+            outcome = "error"
+            raise
         finally:
             del self._generations[request_id]
-            for fetch in generation.fetches:
-                fetch.cancel()
-            if outcome in ("aborted", "error"):
-                self._send(Abort(request_id))
-            if first_at is not None:
-                tally.timings_ms["decode"] += (time.perf_counter() - first_at) * 1000
-                self._metrics.observe(tally)
-            self._metrics.tokens.labels("generated").inc(num_generated)
-            self._metrics.requests.labels(outcome).inc()
-            log.debug("%s: %s after %d tokens", request_id, outcome, num_generated)
+            outcome = tally.finish_reason or outcome or "aborted"
+            generation.close(outcome)
+            log.debug("%s: %s", request_id, outcome)
 
     async def transcribe(self, request_id: str, work: Work, tally: Tally) -> str:
         return str(await self._encode(request_id, work, tally), "utf-8", "replace")
@@ -171,8 +148,10 @@ class LanguageService:
         self._send(Delivered(request_id, num_pages))
 
     def on_report(self, report: Report) -> None:
-        self.heard_at, self._metrics.load = time.monotonic(), report.load
-        self._metrics.expert_tokens = report.expert_tokens or self._metrics.expert_tokens
+        self.heard_at = time.monotonic()
+        self._metrics.load = report.load
+        if report.expert_tokens:
+            self._metrics.expert_tokens = report.expert_tokens
         self._pool.num_running = report.load.num_running
         for need in report.needs:
             if generation := self._generations.get(need.request_id):
@@ -187,40 +166,51 @@ class LanguageService:
                 generation.transfer = generation.start(self._fill(reserved, generation))
         for output in report.outputs:
             if generation := self._generations.get(output.request_id):
-                generation.events.put_nowait(RequestError(output.error) if output.error else output)
+                generation.put(output)
 
     def fail(self, reason: str) -> None:
         """Ends every request, now and from now on."""
         self._failure = reason
         for generation in self._generations.values():
-            generation.events.put_nowait(Unavailable(reason))
+            generation.fail(Unavailable(reason))
         self.admission.end_all(reason)  # those that are still being read or planned
 
-    def _check_room(self, prompt: Prompt, sampling: Sampling, is_first: bool) -> None:
-        if self._failure or self.is_frozen:
-            raise Unavailable(self._failure or FROZEN)
+    def _check_room(self, prompt: Prompt, sampling: Sampling, *, needs_place: bool) -> None:
+        if self.why_not_healthy() or self.is_frozen:
+            raise Unavailable(self.why_not_healthy() or FROZEN)
         if not 0 < len(prompt.token_ids) <= self.max_model_len - sampling.max_tokens:
             raise RequestError(
                 f"The prompt has {len(prompt.token_ids)} tokens and {sampling.max_tokens} more are asked for, "
                 f"but a request must have between 1 and {self.max_model_len}."
             )
-        if is_first and len(self._generations) >= self._options.max_queued_requests:
+        if needs_place and len(self._generations) >= self.options.max_queued_requests:
             raise Overloaded(f"{len(self._generations)} requests are in progress, which is this server's limit.")
 
-    async def _provide(self, need: Need, generation: _Generation) -> None:
-        work = generation.prompt.work[need.key]
-        work = await generation.export.load(work) if generation.export else work
-        self._send(Provide(need.key, await self._encode(need.request_id, work, generation.tally)))
+    def _min_remote_tokens(self, sampling: Sampling) -> int | None:
+        # A prompt's logprobs come from its hidden states, which a hand-over does not carry.
+        if self.prefillers is None or sampling.prompt_logprobs is not None:
+            return None
+        return self.prefillers.min_tokens
 
-    async def _fill(self, reserved: Reserved, generation: _Generation) -> None:
+    async def _provide(self, need: Need, generation: Generation) -> None:
+        work = generation.prompt.work[need.key]
+        if generation.export:
+            work = await generation.export.load(work)
+        embeddings = await self._encode(need.request_id, work, generation.tally)
+        self._send(Provide(need.key, embeddings))
+
+    async def _fill(self, reserved: Reserved, generation: Generation) -> None:
         assert self.prefillers
-        complete = await self.prefillers.fill(reserved, generation.prompt, generation.cache_salt, generation.tally)
+        submit = generation.submit
+        complete = await self.prefillers.fill(
+            reserved, generation.prompt, submit.cache_salt, generation.tally, priority=submit.priority
+        )
         self._send(Filled(reserved.ticket, complete))
 
     async def _encode(self, request_id: str, work: Work, tally: Tally) -> memoryview:
         try:
-            data, origin = await self._pool.encode(work, request_id)
+            answer = await self._pool.encode(work, request_id)
         except MediaError as error:
             raise RequestError(f"{work.part}: {error}", work.part) from None
-        tally.count(work.unit.key, origin)
-        return data
+        tally.count(work.unit.key, answer.origin)
+        return answer.data

@@ -12,6 +12,7 @@ STAGES = ("fetch", "plan", "encode_wait", "queue", "prefill", "decode")
 class Tally:
     timings_ms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     origins: dict[bytes, Origin] = field(default_factory=dict)
+    finish_reason: str | None = None  # set by a reader that ends the answer itself, as at a stop string
 
     @property
     def units(self) -> dict[str, int]:

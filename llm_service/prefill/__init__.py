@@ -1,1 +1,1 @@
-"""Prefill apart from decode: the worker, and a language service's pool of them."""
+"""The prefill worker: an engine behind a ZMQ socket."""

@@ -1,94 +1,80 @@
 """One language service's prompts on a prefill worker."""
 
-import asyncio
-import logging
+from collections.abc import Iterator
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
 
-from llm_service.front.service import Export
+from llm_service.front.generation import Export
+from llm_service.front.service import LanguageService
 from llm_service.front.tally import Tally
 from processors.layout import Prompt, Work
-from protocol.errors import Overloaded, RequestError, Unavailable
-from protocol.framing import ProtocolError, verified
+from protocol.errors import RequestError, Unavailable
+from protocol.framing import ProtocolError
 from protocol.generation import Sampling
 from protocol.listener import Send
-from protocol.messages import (
-    Cancel,
-    Credit,
-    Failure,
-    Message,
-    Need,
-    Piece,
-    Prefill,
-    Prefilled,
-    PrefillOrder,
-    Source,
-    Taken,
-)
-
-if TYPE_CHECKING:
-    from llm_service.prefill.server import Server
-
-logger = logging.getLogger(__name__)
+from protocol.messages import Credit, Message, Piece, Prefill, Prefilled, PrefillOrder, Taken
+from protocol.session import Ending, Host, JobSession
+from protocol.units import MediaError
 
 CREDIT = Credit(num_jobs=1024, num_bytes=0)  # media is sent only when asked for
+_POSITION_BYTES = 3 * 4  # a token's M-RoPE position: an int32 on each axis
+
+
+class PrefillHost(Host, Protocol):
+    service: LanguageService
+
+    @property
+    def numbers(self) -> Iterator[int]: ...
+
+    def measure(self, num_tokens: int, tally: Tally) -> None: ...
 
 
 @dataclass
 class _Job:
     name: str  # in this worker's engine, where callers' request ids may repeat
     order: PrefillOrder
-    task: asyncio.Task[None] = field(init=False)
-    sources: dict[bytes, asyncio.Future[memoryview]] = field(default_factory=dict)
 
 
-class Session:
-    def __init__(self, server: "Server", send: Send) -> None:
-        self._server, self._service, self._send = server, server.service, send
-        self._jobs: dict[int, _Job] = {}
+class Session(JobSession[_Job]):
+    def __init__(self, server: PrefillHost, send: Send) -> None:
+        super().__init__(server, send, CREDIT)
+        self._server = server
+        self._service = server.service
 
     @property
     def num_tokens(self) -> int:
-        return sum(len(job.order.token_ids) for job in self._jobs.values())
+        return sum(len(job.order.token_ids) for job in self.jobs.values())
 
     def handle(self, message: Message, payload: memoryview | None) -> None:
         match message:
             case Prefill(job=number) if payload is not None:
-                if number in self._jobs or len(self._jobs) >= CREDIT.num_jobs:
-                    raise ProtocolError(f"job {number} came twice, or beyond the caller's credit")
                 name = f"{message.request_id}/{next(self._server.numbers)}"
-                job = self._jobs[number] = _Job(name, _read_order(payload, self._service.vocab_size))
-                job.task = asyncio.create_task(self._run(number, job))
-                job.task.add_done_callback(lambda _: self._jobs.pop(number, None))
-            case Source(source=source) if payload is not None:
-                for job in self._jobs.values():
-                    if (future := job.sources.get(source)) and not future.done():
-                        future.set_result(payload)
+                order = _read_order(payload, self._service.vocab_size)
+                self._start(number, _Job(name, order), name)
+                for unit, _ in order.units:
+                    self.sources.hold(unit.source, number)
             case Taken(job=number):
-                if number in self._jobs:
-                    self._service.delivered(self._jobs[number].name, message.num_pages)
-            case Cancel(job=number):
-                if number in self._jobs:
-                    self._jobs.pop(number).task.cancel()
+                if number in self.jobs:
+                    self._service.delivered(self.jobs[number].name, message.num_pages)
             case _:
-                raise ProtocolError(f"a prefill worker does not take this {type(message).__name__}")
+                super().handle(message, payload)
 
-    def beat(self) -> None:
-        self._send(self._server.status(self), None)
-
-    def close(self) -> None:
-        for job in self._jobs.values():
-            job.task.cancel()
-
-    async def _run(self, number: int, job: _Job) -> None:
-        order, tally = job.order, Tally()
-        prompt = Prompt(order.token_ids, order.spans, {unit.key: Work(unit, b"", part) for unit, part in order.units})
-        export = Export(order.first_page, partial(self._load, job, {}))
-        outputs = self._service.generate(job.name, prompt, Sampling(0), tally, order.cache_salt, export)
+    async def _run(self, number: int, job: _Job) -> Ending:
+        order = job.order
+        tally = Tally()
+        work = {unit.key: Work(unit, source=b"", part=part) for unit, part in order.units}
+        outputs = self._service.generate(
+            job.name,
+            Prompt(order.token_ids, order.spans, work, rotary_positions=order.rotary_positions),
+            Sampling(max_tokens=0),
+            tally,
+            order.cache_salt,
+            Export(order.first_page, self._load),
+            priority=order.priority,
+        )
         try:
             async with aclosing(outputs):
                 async for output in outputs:
@@ -96,29 +82,15 @@ class Session:
                         self._send(Piece(number, output.pages.run), output.pages.data)
                     if output.progress:
                         self._server.measure(len(order.token_ids) - output.progress.num_cached_tokens, tally)
-        except (RequestError, Overloaded, Unavailable) as error:
-            logger.info("%s: %s", job.name, error)
-            is_media = isinstance(error, RequestError) and error.param is not None
-            self._send(Failure(number, str(error), bad_media=is_media), None)
-        except Exception as error:
-            logger.exception("%s: the prefill failed", job.name)
-            self._send(Failure(number, f"the prefill raised {type(error).__name__}", bad_media=False), None)
-        else:
-            origins = [tally.origins[unit.key] for unit, _ in order.units]
-            self._send(Prefilled(number, origins, tally.timings_ms["encode_wait"] / 1000), None)
+        except RequestError as error:
+            if error.param is None:  # such as a prompt beyond this worker's own --max-model-len
+                raise Unavailable(str(error)) from None
+            raise MediaError(str(error)) from None
+        origins = [tally.origins[unit.key] for unit, _ in order.units]
+        return Ending("prefilled", Prefilled(number, origins, encode_wait=tally.timings_ms["encode_wait"] / 1000))
 
-    async def _load(self, job: _Job, checks: dict[bytes, asyncio.Future[bytes | None]], work: Work) -> Work:
-        """Asks the caller for a unit's source, once for all the units that share it."""
-        name, loop = work.unit.source, asyncio.get_running_loop()
-        if name not in job.sources:
-            job.sources[name] = loop.create_future()
-            self._send(Need(name), None)
-        payload = await job.sources[name]
-        if name not in checks:
-            checks[name] = loop.run_in_executor(None, verified, name, payload)
-        if (data := await checks[name]) is None:
-            raise Unavailable("a source does not hash to its name")
-        return Work(work.unit, data, work.part)
+    async def _load(self, work: Work) -> Work:
+        return Work(work.unit, await self.sources.load(work.unit.source), work.part)
 
 
 def _read_order(payload: memoryview, vocab_size: int) -> PrefillOrder:
@@ -127,12 +99,16 @@ def _read_order(payload: memoryview, vocab_size: int) -> PrefillOrder:
         order = msgspec.msgpack.decode(payload, type=PrefillOrder)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ProtocolError(f"a prompt is malformed: {str(error)[:200]}") from None
-    num_rows, end = {unit.key: unit.num_rows for unit, _ in order.units}, 0
+    num_tokens = len(order.token_ids)
+    num_rows = {unit.key: unit.num_rows for unit, _ in order.units}
+    end = 0
     for span in order.spans:
         fits = 0 <= span.offset < span.offset + span.count <= span.num_rows == num_rows.get(span.key)
         if span.start < end or not fits:
             raise ProtocolError("a prompt's spans overlap, or do not match its units")
         end = span.start + span.count
-    if not order.first_page < len(order.token_ids) >= end or max(order.token_ids) >= vocab_size:
+    if order.first_page >= num_tokens or end > num_tokens or max(order.token_ids) >= vocab_size:
         raise ProtocolError("a prompt's tokens, spans or pages are out of range")
+    if len(order.rotary_positions) not in (0, num_tokens * _POSITION_BYTES):
+        raise ProtocolError("a prompt's rotary positions do not match its tokens")
     return order

@@ -105,7 +105,7 @@ async def test_bad_messages_are_answered_and_harm_no_other_caller():
             stranger.connect(str(listener.address))
             for frames, reason in [
                 (pack(Cancel(1)), "outside a session"),
-                ([b"EPD\0\2"], "versions"),
+                ([b"EPD\0\1"], "versions"),
                 ([b""], "speak"),
             ]:
                 await stranger.send_multipart(frames)

@@ -1,10 +1,10 @@
-"""One way to encode a unit: on the best encoder, then on the next, then here."""
+"""The encoder pool: encodes a unit on the best encoder, then on the next, then in this process."""
 
 import asyncio
 import contextlib
-import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -14,22 +14,23 @@ from llm_service.front.encoders.local import LocalEncoder
 from llm_service.front.encoders.options import PoolOptions
 from llm_service.front.encoders.remote import Recalled, RemoteEncoder
 from llm_service.front.encoders.trial import DecodeTrial
+from llm_service.front.pool import WorkerPool
 from processors.layout import Work
 from protocol.errors import Unavailable
 from protocol.fleet import Fleet
 from protocol.framing import ProtocolError
 from protocol.keys import SharedKey
-from protocol.link import BEAT_SECONDS, Lost
+from protocol.link import BEAT_SECONDS
 from protocol.options import LinkOptions
 from protocol.units import Encoded, Fingerprint, Unit
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports torch
     from llm_service.front.encoders.spread import SpreadEncoder
 
-logger = logging.getLogger(__name__)
 
-MAX_REMOTE_ATTEMPTS = 3
-Answer = tuple[memoryview, Literal["remote", "local", "cached"]]
+class Answer(NamedTuple):
+    data: memoryview
+    origin: Literal["remote", "local", "cached"]
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class Flight:
     num_waiters: int = 0
 
 
-class EncoderPool:
+class EncoderPool(WorkerPool[RemoteEncoder]):
     def __init__(
         self,
         options: PoolOptions,
@@ -53,35 +54,39 @@ class EncoderPool:
         hidden_size: int | None = None,
         trial: DecodeTrial | None = None,
     ) -> None:
-        """`hidden_size` makes the check of a result's shape exact. `trial` keeps a crashing file from spreading."""
+        """`hidden_size` is the values in a unit's row, and makes the check of a result's shape exact.
+
+        `trial` keeps a file that crashes decoders from spreading.
+        """
+        adopt = partial(RemoteEncoder, check=self._check)
+        super().__init__(
+            Fleet(options.encoder, SharedKey(link), "encoder", fingerprint, adopt),
+            job_name="unit",
+            retries=Counter("epd_pool_retries", "Units that an encoder lost.", registry=registry),
+            fallbacks=Counter("epd_pool_fallbacks", "Units that no encoder could take.", registry=registry),
+        )
         self.num_running = 0  # requests in the engine, which local encoding would slow; the owner keeps it current
         self._local = LocalEncoder(local) if local and options.local_encode else None
-        self._has_fleet, self._competes = bool(options.encoder), options.placement == "auto"
-        self._trial = trial if options.encoder else None
-        self._hidden_size = hidden_size
+        self._has_fleet = bool(options.encoder)
+        self._local_competes = options.placement == "auto"
+        self._trial = trial if self._has_fleet else None
+        self._row_width = hidden_size
         self._value_bytes = 4 if fingerprint.dtype == "float32" else 2
         self._flights: dict[bytes, Flight] = {}
         self._balancing: list[asyncio.Task[None]] = []
         self._credit_returned = asyncio.Event()
         self._credit_line = asyncio.Lock()  # first come, first served; only the head is woken
-        self._turnstiles: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by request
-        self._fleet = Fleet(
-            options.encoder, SharedKey(link), "encoder", fingerprint, lambda link: RemoteEncoder(link, self._check)
-        )
+        self._request_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._units = Counter("epd_pool_units", "Units encoded, by where.", ["where"], registry=registry)
-        self._retries = Counter("epd_pool_retries", "Units that an encoder lost.", registry=registry)
         self._moves = Counter("epd_pool_moves", "Units taken back from a long queue.", registry=registry)
-        self._fallbacks = Counter("epd_pool_fallbacks", "Units that no encoder could take.", registry=registry)
-        Gauge("epd_pool_encoders", "Encoders that take work.", registry=registry).set_function(
-            lambda: self.num_encoders
-        )
-        Gauge("epd_pool_units_in_flight", "Units being encoded.", registry=registry).set_function(
-            lambda: len(self._flights)
-        )
+        encoders = Gauge("epd_pool_encoders", "Encoders that take work.", registry=registry)
+        encoders.set_function(lambda: self.num_encoders)
+        in_flight = Gauge("epd_pool_units_in_flight", "Units being encoded.", registry=registry)
+        in_flight.set_function(lambda: len(self._flights))
 
     @property
     def num_encoders(self) -> int:
-        return len(self._fleet.ready())
+        return len(self.fleet.ready())
 
     @property
     def can_encode(self) -> bool:
@@ -90,15 +95,16 @@ class EncoderPool:
     async def start(self) -> None:
         if self._trial:
             await self._trial.start()
-        await self._fleet.start()
-        self._balancing = [asyncio.create_task(self._balance())] if self._has_fleet else []
+        await super().start()
+        if self._has_fleet:
+            self._balancing.append(asyncio.create_task(self._balance()))
 
     async def close(self) -> None:
         tasks = [*self._balancing, *(flight.task for flight in self._flights.values())]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._fleet.close()
+        await super().close()
         if self._trial:
             await self._trial.close()
 
@@ -119,28 +125,30 @@ class EncoderPool:
                 flight.task.cancel()
 
     async def _place(self, work: Work, request_id: str, tried: list[RemoteEncoder]) -> Answer:
-        unit, trial = work.unit, self._trial
+        unit = work.unit
+        trial = self._trial  # None once the unit has passed it
         if trial:
             trial.refuse_if_known(work)
-        if self._competes and self._local and (hit := self._local.encoder.lookup(unit.key)):
+        if self._local_competes and self._local and (hit := self._local.encoder.lookup(unit.key)):
             return self._answer(hit, "local")
         while True:
-            encoders = self._untried(tried)
+            untried = self._untried(tried)
+            with_credit = [encoder for encoder in untried if encoder.has_credit(unit)]
             # The file may be what ended the last attempt. It gets a second encoder untested only if a third remains.
-            if trial and tried and (len(tried) > 1 or len(encoders) < 2):
+            if trial and tried and (len(tried) > 1 or len(untried) < 2):
                 await trial.decode(work, request_id)
                 trial = None
-            elif not encoders:
+            elif not untried:
                 if encoded := await self._fall_back(work, request_id, tried):
                     return self._answer(encoded, "local")
-            elif not (encoders := [encoder for encoder in encoders if encoder.has_credit(unit)]):
+            elif not with_credit:
                 await self._wait_for_credit(unit, request_id, tried)
             else:
-                encoder = self._fleet.choose(encoders, unit.key, unit.tower, max(unit.cost, 1))
-                local = self._local if self._competes and not tried else None
-                if local and local.price(unit, self.num_running) < encoder.price(work):
-                    return self._answer(await local.encode(work, request_id), "local")
-                if encoded := await self._attempt(encoder, work, request_id, tried):
+                encoder = self.fleet.choose(with_credit, unit.key, unit.tower, cost=max(unit.cost, 1))
+                may_stay = self._local_competes and not tried
+                if may_stay and self._local and self._local.price(unit, self.num_running) < encoder.price(work):
+                    return self._answer(await self._local.encode(work, request_id), "local")
+                if encoded := await self._encode_on(encoder, work, request_id, tried):
                     return self._answer(encoded, "remote")
 
     async def _balance(self) -> None:
@@ -149,39 +157,32 @@ class EncoderPool:
 
         while True:
             await asyncio.sleep(BEAT_SECONDS)
-            if len(encoders := self._fleet.ready()) > 1:
+            if len(encoders := self.fleet.ready()) > 1:
                 recall_misplaced(encoders, can_take)
 
     def _answer(self, encoded: Encoded, where: Literal["remote", "local"]) -> Answer:
-        answer: Answer = encoded.data, "cached" if encoded.cached else where
-        self._units.labels(answer[1]).inc()
+        answer = Answer(encoded.data, "cached" if encoded.cached else where)
+        self._units.labels(answer.origin).inc()
         return answer
 
-    def _untried(self, tried: list[RemoteEncoder]) -> list[RemoteEncoder]:
-        ready = self._fleet.ready() if len(tried) < MAX_REMOTE_ATTEMPTS else []
-        return [encoder for encoder in ready if encoder not in tried]
-
-    async def _attempt(
+    async def _encode_on(
         self, encoder: RemoteEncoder, work: Work, request_id: str, tried: list[RemoteEncoder]
     ) -> Encoded | None:
+        """None if the encoder loses the unit, or it is taken back."""
         try:
-            encoded = await encoder.encode(work, request_id)
-        except Lost as error:
-            logger.warning("%s: the encoder at %s lost a unit: %s", request_id, encoder.link.address, error)
-            self._retries.inc()
-            tried.append(encoder)
-            return None
+            encoded = await self._attempt(encoder, encoder.encode(work, request_id), request_id, tried)
         except Recalled:
             self._moves.inc()
             return None
         finally:
             self._credit_returned.set()
-        self._fleet.remember(work.unit.key, encoder, len(encoded.data))
+        if encoded:
+            self.fleet.remember(work.unit.key, encoder, len(encoded.data))
         return encoded
 
     async def _wait_for_credit(self, unit: Unit, request_id: str, tried: list[RemoteEncoder]) -> None:
         """A request has one unit in the line at a time, so a short one does not stand behind a whole video."""
-        async with self._turnstiles.setdefault(request_id, asyncio.Lock()), self._credit_line:
+        async with self._request_locks.setdefault(request_id, asyncio.Lock()), self._credit_line:
             while (encoders := self._untried(tried)) and not any(encoder.has_credit(unit) for encoder in encoders):
                 self._credit_returned.clear()
                 with contextlib.suppress(TimeoutError):
@@ -211,6 +212,6 @@ class EncoderPool:
                 raise ProtocolError("a transcript is not UTF-8") from None
             return
         column_bytes = unit.num_rows * self._value_bytes
-        width = self._hidden_size or max(len(data) // max(column_bytes, 1), 1)
+        width = self._row_width or max(len(data) // max(column_bytes, 1), 1)
         if len(data) != column_bytes * width:
             raise ProtocolError(f"a result of {len(data)} bytes is not the {unit.num_rows} rows that were planned")

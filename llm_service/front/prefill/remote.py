@@ -1,91 +1,85 @@
 """One connected prefill worker: the prompts that it owes us, and the check of every page that it sends."""
 
-import asyncio
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
 from processors.layout import Prompt
 from protocol.errors import RequestError
-from protocol.fleet import Worker
 from protocol.framing import ProtocolError
 from protocol.generation import PageRun, Pages
-from protocol.link import Link, Lost
-from protocol.messages import Cancel, Failure, Message, Need, Piece, Prefill, Prefilled, PrefillOrder, Source, Taken
+from protocol.link import Link
+from protocol.messages import Piece, Prefill, Prefilled, PrefillOrder, Taken
+from protocol.remote import Call, RemoteWorker, Reply
+from protocol.units import MediaError
 
 KIND = "prefill"  # of work, whose cost is in tokens
 
 
 @dataclass
-class _Job:
+class _PromptCall(Call):
     prompt: Prompt
     missing: list[PageRun]  # by pool
     deliver: Callable[[Pages], None]
-    future: asyncio.Future[Prefilled] = field(default_factory=asyncio.Future)
 
 
-class RemotePrefiller(Worker):
+class RemotePrefiller(RemoteWorker[_PromptCall]):
     def __init__(self, link: Link, page_bytes: tuple[int, ...]) -> None:
         super().__init__(link)
-        self._page_bytes, self._numbers = page_bytes, itertools.count()
-        self._jobs: dict[int, _Job] = {}
+        self._page_bytes = page_bytes
 
     @property
     def has_credit(self) -> bool:
-        return len(self._jobs) < self.link.credit.num_jobs
+        return self._has_job_credit
 
     async def prefill(
-        self, request_id: str, prompt: Prompt, salt: str, runs: list[PageRun], deliver: Callable[[Pages], None]
+        self,
+        request_id: str,
+        prompt: Prompt,
+        salt: str,
+        runs: list[PageRun],
+        deliver: Callable[[Pages], None],
+        priority: int = 0,
     ) -> Prefilled:
         """Returns only once every page of `runs` has been delivered. Raises `Lost`, or `RequestError` for bad media."""
-        units = [(work.unit, work.part) for work in prompt.work.values()]
-        order = PrefillOrder(prompt.token_ids, prompt.spans, units, salt, runs[0].first)
-        number, job = next(self._numbers), _Job(prompt, list(runs), deliver)
-        self._jobs[number] = job
-        self.owed[KIND] += len(prompt.token_ids)
-        try:
+        order = PrefillOrder(
+            token_ids=prompt.token_ids,
+            spans=prompt.spans,
+            units=[(work.unit, work.part) for work in prompt.work.values()],
+            cache_salt=salt,
+            first_page=runs[0].first,
+            priority=priority,
+            rotary_positions=prompt.rotary_positions,
+        )
+        call = _PromptCall(prompt, list(runs), deliver, kind=KIND, cost=len(prompt.token_ids))
+        with self._calling(call) as number:
             self.link.send(Prefill(number, request_id[:256]), msgspec.msgpack.encode(order))
-            return await job.future
-        finally:
-            if job.future.cancelled():
-                self.link.send(Cancel(number))
-            del self._jobs[number]
-            self.owed[KIND] -= len(prompt.token_ids)
+            try:
+                return await call.future
+            except MediaError as error:  # its message begins with the content part
+                raise RequestError(str(error), param=str(error).partition(": ")[0]) from None
 
-    def handle(self, message: Message, payload: memoryview | None) -> None:
-        if isinstance(message, Need):
-            works = (work for job in self._jobs.values() for work in job.prompt.work.values())
-            if work := next((work for work in works if work.unit.source == message.source), None):
-                self.link.send(Source(message.source), work.source)
-            return
-        if not isinstance(message, Piece | Prefilled | Failure):
-            raise ProtocolError(f"a prefill worker does not send {type(message).__name__}")
-        if (job := self._jobs.get(message.job)) is None or job.future.done():
-            return  # late: the job was cancelled, or has gone elsewhere
-        if isinstance(message, Piece):
-            self._take(job, message.run, memoryview(b"") if payload is None else payload)
-            self.link.send(Taken(message.job, message.run.count))
-        elif isinstance(message, Failure):
-            part = message.reason.partition(": ")[0]
-            job.future.set_exception(RequestError(message.reason, part) if message.bad_media else Lost(message.reason))
-        elif any(run.count for run in job.missing) or len(message.origins) != len(job.prompt.work):
+    def _find_source(self, name: bytes) -> bytes | None:
+        works = (work for call in self._calls.values() for work in call.prompt.work.values())
+        return next((work.source for work in works if work.unit.source == name), None)
+
+    def _on_reply(self, call: _PromptCall, reply: Reply, payload: memoryview | None) -> None:
+        if isinstance(reply, Piece):
+            self._take(call, reply.run, payload or memoryview(b""))
+            self.link.send(Taken(reply.job, reply.run.count))
+        elif not isinstance(reply, Prefilled):
+            raise ProtocolError(f"a prefill worker does not send {type(reply).__name__}")
+        elif any(run.count for run in call.missing) or len(reply.origins) != len(call.prompt.work):
             raise ProtocolError("it called a prefill finished before sending all of it")
         else:
-            job.future.set_result(message)
+            call.future.set_result(reply)
 
-    def abandon(self, reason: str) -> None:
-        for number, job in self._jobs.items():
-            if not job.future.done():
-                self.link.send(Cancel(number))
-                job.future.set_exception(Lost(reason))
-
-    def _take(self, job: _Job, run: PageRun, data: memoryview) -> None:
-        missing = job.missing[run.pool] if 0 <= run.pool < len(job.missing) else None
+    def _take(self, call: _PromptCall, run: PageRun, data: memoryview) -> None:
+        missing = call.missing[run.pool] if 0 <= run.pool < len(call.missing) else None
         if missing is None or run.first != missing.first or not 0 < run.count <= missing.count:
             raise ProtocolError("it sent pages that were not the next ones wanted")
         if len(data) != run.count * self._page_bytes[run.pool]:
             raise ProtocolError(f"{len(data)} bytes are not {run.count} pages")
-        job.missing[run.pool] = PageRun(run.pool, run.first + run.count, missing.count - run.count)
-        job.deliver(Pages(run, data))
+        call.missing[run.pool] = PageRun(run.pool, first=run.first + run.count, count=missing.count - run.count)
+        call.deliver(Pages(run, data))

@@ -69,6 +69,26 @@ def test_a_worker_refuses_a_prompt_that_is_out_of_range(token_ids, spans):
         session.handle(Prefill(0, "a"), memoryview(order))
 
 
+@in_loop
+async def test_priority_and_rotary_positions_pass_through_a_worker():
+    link, service = Mock(), Mock(vocab_size=100)
+    caller, session = RemotePrefiller(link, (10,)), Session(Mock(numbers=iter([0, 1]), service=service), Mock())
+
+    async def relay(prompt):
+        job = asyncio.create_task(caller.prefill("a", prompt, "", [PageRun(0, 0, 1)], Mock(), priority=7))
+        await asyncio.sleep(0)
+        message, order = link.send.call_args.args
+        job.cancel()
+        session.handle(message, memoryview(order))
+        await asyncio.sleep(0)
+
+    await relay(Prompt([1] * 5, rotary_positions=bytes(range(60))))
+    assert service.generate.call_args.args[1].rotary_positions == bytes(range(60))
+    assert service.generate.call_args.kwargs["priority"] == 7
+    with pytest.raises(ProtocolError, match="rotary positions"):
+        await relay(Prompt([1] * 5, rotary_positions=bytes(40)))
+
+
 def test_engines_whose_pages_differ_do_not_pair(tmp_path, device):
     def cache_format(model=MIMO_CHECKPOINT, **options):
         small = {"kv_cache_memory_bytes": 1 << 20, "max_num_batched_tokens": 8, "enforce_eager": True}

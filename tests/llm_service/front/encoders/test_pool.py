@@ -8,12 +8,13 @@ from concurrent.futures import Future
 import pytest
 
 from benchmarks.network import delayed
+from encoder_service.server.session import CREDIT
 from llm_service.front.encoders import remote
 from processors.layout import Work
 from protocol import fleet, link
 from protocol.errors import Unavailable
 from protocol.link import Link
-from protocol.messages import Credit, Ping
+from protocol.messages import Credit, Encode, Ping
 from protocol.units import MediaError
 from tests.stand_ins import CACHE_BYTES, StandIn, free_port, in_loop, make_work, open_pool, rows_of, stand_ins, until
 
@@ -89,7 +90,7 @@ async def test_cancelling_frees_the_encoder(pair):
 async def test_a_burst_beyond_the_credit_waits_its_turn(pair):
     async with open_pool(pair[0].address) as pool:
         assert set(await encode_all(pool, distinct(1500))) == {"remote"}
-        pool._fleet.ready()[0].link.credit = Credit(num_jobs=1024, num_bytes=100)
+        pool.fleet.ready()[0].link.credit = Credit(num_jobs=1024, num_bytes=100)
         task = asyncio.create_task(encode_all(pool, distinct(10, wait=0.05)))
         while not task.done():
             assert pair[0].metric("source_bytes") <= 128
@@ -98,9 +99,29 @@ async def test_a_burst_beyond_the_credit_waits_its_turn(pair):
 
 
 @in_loop
+async def test_a_source_that_only_the_caller_still_counts_may_be_used_again(pair):
+    """A cached image, one that fills the credit, and the first again at another size."""
+    small = os.urandom(64)
+    works = [make_work(small), make_work(bytes(CREDIT.num_bytes)), make_work(small, max_pixels=1)]
+    async with open_pool(pair[0].address) as pool:
+        await encode_all(pool, works[:1])
+        answers = await asyncio.gather(*(pool.encode(work, "request") for work in works))
+        assert [answer.origin for answer in answers] == ["cached", "remote", "remote"]
+
+
+@in_loop
+async def test_a_caller_that_ignores_its_byte_credit_is_dropped(pair, caplog):
+    async with open_pool(pair[0].address) as pool:
+        (encoder,) = pool.fleet.ready()
+        for number, work in enumerate(distinct(2)):
+            encoder.link.send(Encode(number, work.unit, CREDIT.num_bytes, "request"))
+        await until(lambda: "beyond its credit of bytes" in caplog.text)
+
+
+@in_loop
 async def test_a_short_request_does_not_wait_for_credit_behind_a_long_one(pair):
     async with open_pool(pair[0].address) as pool:
-        pool._fleet.ready()[0].link.credit = Credit(num_jobs=2, num_bytes=1 << 20)
+        pool.fleet.ready()[0].link.credit = Credit(num_jobs=2, num_bytes=1 << 20)
         video = [asyncio.create_task(pool.encode(work, "video")) for work in distinct(40, wait=0.01)]
         await video[0]
         await pool.encode(*distinct(1), "image")
@@ -136,7 +157,7 @@ async def test_a_key_is_tied_to_an_encoder_only_while_its_cache_can_have_it(pair
     works = distinct(5, num_rows=CACHE_BYTES // 32 // 3 * 2)
     async with open_pool(pair[0].address) as pool:
         await encode_all(pool, works)
-        assert list(pool._fleet.ready()[0].held) == [work.unit.key for work in works[2:]]
+        assert list(pool.fleet.ready()[0].held) == [work.unit.key for work in works[2:]]
 
 
 @pytest.mark.parametrize("num_bytes", [64, remote.INLINE_BYTES + 1])
@@ -156,7 +177,7 @@ async def test_auto_keeps_quick_units_off_a_slow_link_unless_others_would_pay(pa
         open_pool(address, local=StandIn(), placement="auto") as pool,
     ):
         await until(lambda: pool.num_encoders == 1)
-        assert pool._fleet.ready()[0].link.round_trip >= 0.3
+        assert pool.fleet.ready()[0].link.round_trip >= 0.3
         for _ in range(5):
             assert await encode_all(pool, distinct(1, wait=0.02)) == ["local"]
         assert set(await encode_all(pool, distinct(60, wait=0.02))) == {"local", "remote"}
@@ -256,6 +277,14 @@ async def test_a_hung_tower_is_left_and_taken_back_when_it_recovers():
             assert (pool.num_encoders, server.get("/health")[0], server.get("/ready")[0]) == (0, 503, 503)
             await until(lambda: pool.num_encoders == 1)
             assert await encode_all(pool, distinct(1)) == ["remote"]
+
+
+@in_loop
+async def test_an_encoder_that_stays_stalled_exits():
+    with stand_ins(patience=0.5, max_stall=1) as (server,):
+        async with open_pool(server.address, local=StandIn(waits=False)) as pool:
+            assert await encode_all(pool, distinct(1, wait=4)) == ["local"]
+            await until(lambda: server.process.poll() == 1, seconds=15)
 
 
 @in_loop
