@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from epd import __version__, flags
 from epd.commands import COMMANDS
 from epd.options import LogOptions
+from epd.peers.translate import Translation, translate
 from epd.settings import TITLES, Settings
+from modeling.options import ModelOptions
 from protocol.errors import SetupError
 from protocol.logs import start_logging
 from protocol.options import LinkOptions
@@ -31,7 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
             help=command.help,
             usage=f"%(prog)s {flags.usage(command.options)}",
             description=command.help,
-            epilog="A flag beats its variable, shown in brackets. Commas separate the values of one that repeats.",
+            epilog="A flag beats its variable, shown in brackets. Commas separate the values of one that repeats."
+            + (" The flags of `vllm serve` and `sglang serve` work too." if name == "serve" else ""),
             allow_abbrev=False,
         )
         for options_class, title in TITLES.items():
@@ -41,32 +44,43 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = build_parser()
-    given, rest = parser.parse_known_args(arguments)
-    if "files" in given and not any(word.startswith("-") for word in rest):  # argparse loses those after a flag
-        given.files += rest
-    elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if given.command is None:
-        parser.print_help(sys.stderr)
-        return 2
-    command = COMMANDS[given.command]
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    name = words[0] if words else ""
     try:
+        command = COMMANDS.get(name)
+        translation = Translation(words[1:])
+        if command and ModelOptions in command.options:
+            translation = translate(words[1:], command.options)
+        given = _parse(words[:1] + translation.arguments)
+        if command is None:
+            build_parser().print_help(sys.stderr)
+            return 2
         settings: Settings = {group: flags.read(group, given, os.environ) for group in command.options}
-        start_logging(given.command, settings[LogOptions].log_level.upper())
+        start_logging(name, settings[LogOptions].log_level.upper())
+        translation.apply()
         if LinkOptions in settings:
             from epd.preflight import check_links
 
             check_links(settings)
         return command.run(settings)
     except SetupError as error:
-        print(f"epd {given.command}: {error}", file=sys.stderr)
+        print(f"epd {name}: {error}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
         if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
             raise
         advice = "Free some, or try --dtype bfloat16, another --device or a smaller model."
-        print(f"epd {given.command}: There is too little memory. {advice}", file=sys.stderr)
+        print(f"epd {name}: There is too little memory. {advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    given, rest = parser.parse_known_args(words)
+    if "files" in given and not any(word.startswith("-") for word in rest):  # argparse loses those after a flag
+        given.files += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return given

@@ -8,8 +8,8 @@ from typing import Any, get_type_hints
 from encoder_service.options import EncoderOptions
 from encoder_service.server.options import ServerOptions
 from epd.bench.options import BenchOptions, WorkloadOptions
-from epd.options import ChatOptions, ClientOptions, LaunchOptions, LogOptions
-from epd.settings import STAGE_OPTIONS, Settings
+from epd.options import ChatOptions, ClientOptions, LogOptions
+from epd.settings import SERVE_OPTIONS, STAGE_OPTIONS, Settings
 from llm_service.api.options import ApiOptions
 from llm_service.engine.options import EngineOptions
 from llm_service.front.prefill.options import PrefillOptions
@@ -87,7 +87,7 @@ def _bench(settings: Settings) -> int:
 
 
 COMMANDS = {
-    "serve": Command("Run the whole pipeline on this machine.", (*STAGE_OPTIONS["llm"], LaunchOptions), _serve),
+    "serve": Command("Run the whole pipeline on this machine.", SERVE_OPTIONS, _serve),
     "encoder": Command("Run one encoder, which turns media into embeddings.", STAGE_OPTIONS["encoder"], _encoder),
     "llm": Command(
         "Run the language service, which serves the API and calls the encoders.", STAGE_OPTIONS["llm"], _llm

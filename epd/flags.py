@@ -17,7 +17,7 @@ _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 @dataclass(frozen=True)
-class _Setting:
+class Setting:
     name: str
     help: str
     default: Any
@@ -48,7 +48,7 @@ class _Setting:
         raise SetupError(f"{self.variable}={text} is not understood. It must be {expected}.")
 
 
-def _settings(options_class: Any) -> Iterable[_Setting]:
+def _settings(options_class: Any) -> Iterable[Setting]:
     hints = get_type_hints(options_class, include_extras=True)
     for field in dataclasses.fields(options_class):
         kind, text = get_args(hints[field.name])
@@ -57,7 +57,12 @@ def _settings(options_class: Any) -> Iterable[_Setting]:
         choices = get_args(kind) if get_origin(kind) is Literal else None
         repeats = get_origin(kind) is tuple
         kind = type(choices[0]) if choices else str if repeats else kind
-        yield _Setting(field.name, text, field.default, kind, choices, repeats)
+        yield Setting(field.name, text, field.default, kind, choices, repeats)
+
+
+def by_flag(options_classes: Iterable[type]) -> dict[str, Setting]:
+    """Each setting, under its flag without the dashes."""
+    return {setting.flag[2:]: setting for options_class in options_classes for setting in _settings(options_class)}
 
 
 def usage(options_classes: Iterable[type]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from encoder_service.options import EncoderOptions
 from encoder_service.server.options import ServerOptions
 from epd.bench.options import BenchOptions, WorkloadOptions
-from epd.options import ChatOptions, ClientOptions, LaunchOptions, LogOptions
+from epd.options import ChatOptions, ClientOptions, HostOptions, LaunchOptions, LogOptions
 from llm_service.api.options import ApiOptions
 from llm_service.engine.options import EngineOptions
 from llm_service.front.encoders.options import PoolOptions
@@ -21,6 +21,7 @@ Settings = dict[type, Any]  # each options class of a command -> its instance
 TITLES: dict[type, str] = {
     ModelOptions: "model",
     LaunchOptions: "processes",
+    HostOptions: "hosts",
     ApiOptions: "HTTP API",
     ServerOptions: "encoder server",
     WorkerOptions: "prefill server",
@@ -45,3 +46,4 @@ STAGE_OPTIONS: dict[str, tuple[type, ...]] = {
     "llm": (*_EVERY_STAGE, ApiOptions, EngineOptions, PoolOptions, PrefillOptions),
     "prefill": (*_EVERY_STAGE, EngineOptions, PoolOptions, WorkerOptions),
 }
+SERVE_OPTIONS = (*STAGE_OPTIONS["llm"], LaunchOptions, HostOptions)

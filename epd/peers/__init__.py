@@ -1,0 +1,1 @@
+"""Launch commands of vLLM and SGLang, translated into epd's own flags."""
