@@ -18,7 +18,8 @@ from collections.abc import Mapping, Sequence
 
 
 class Child:
-    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], stdout: int | None = None) -> None:
+    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], output: int | None = None) -> None:
+        """`output` is a file descriptor for all that the child writes, which otherwise goes where ours does."""
         self._lifeline, theirs = socket.socketpair()
         self._lifeline.setblocking(False)
         with theirs:
@@ -27,7 +28,8 @@ class Child:
                 [sys.executable, "-P", "-m", "epd.child", *arguments],
                 env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=theirs.fileno(),
-                stdout=stdout,
+                stdout=output,
+                stderr=output,
                 process_group=0,
             )
         self.pid = self._process.pid

@@ -57,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 2
         settings: Settings = {group: flags.read(group, given, os.environ) for group in command.options}
         start_logging(name, settings[LogOptions].log_level.upper())
-        translation.apply()
+        translation.log()
+        os.environ.update(translation.variables)
         if LinkOptions in settings:
             from epd.preflight import check_links
 

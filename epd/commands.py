@@ -8,8 +8,8 @@ from typing import Any, get_type_hints
 from encoder_service.options import EncoderOptions
 from encoder_service.server.options import ServerOptions
 from epd.bench.options import BenchOptions, WorkloadOptions
-from epd.options import ChatOptions, ClientOptions, LogOptions
-from epd.settings import SERVE_OPTIONS, STAGE_OPTIONS, Settings
+from epd.options import BatchOptions, ChatOptions, ClientOptions, LogOptions
+from epd.settings import OFFLINE_OPTIONS, SERVE_OPTIONS, STAGE_OPTIONS, Settings
 from llm_service.api.options import ApiOptions
 from llm_service.engine.options import EngineOptions
 from llm_service.front.prefill.options import PrefillOptions
@@ -67,6 +67,12 @@ def _stage_options(settings: Settings) -> Any:
     return StageOptions(*(settings[options_class] for options_class in get_type_hints(StageOptions).values()))
 
 
+def _run_batch(settings: Settings) -> int:
+    from epd.offline.batch import run
+
+    return run(settings)
+
+
 def _chat(settings: Settings) -> int:
     from epd.chat import run
 
@@ -97,6 +103,7 @@ COMMANDS = {
         STAGE_OPTIONS["prefill"],
         _prefill,
     ),
+    "run-batch": Command("Answer a file of requests, with no server.", (*OFFLINE_OPTIONS, BatchOptions), _run_batch),
     "chat": Command("Ask a running server about some files.", (ChatOptions, ClientOptions, LogOptions), _chat),
     "inspect": Command(
         "Say what a model is and how much memory it needs, from its configs and headers alone.",

@@ -12,6 +12,7 @@ from protocol.errors import SetupError
 Options = TypeVar("Options")
 
 _POSITIONALS = {"model": "[MODEL]", "question": "QUESTION", "files": "[FILE ...]"}
+_SHORT = {"input_file": ["-i"], "output_file": ["-o"]}
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
@@ -85,6 +86,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, options_class: type) 
             group.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             group.add_argument(
+                *_SHORT.get(setting.name, ()),
                 setting.flag,
                 action="append" if setting.repeats else "store",
                 type=setting.kind,

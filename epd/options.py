@@ -30,6 +30,12 @@ class HostOptions:
 
 
 @dataclass(frozen=True)
+class BatchOptions:
+    input_file: Annotated[str | None, "The requests, in OpenAI's batch format."] = None
+    output_file: Annotated[str | None, "A row for each request. Answers that it already holds are kept."] = None
+
+
+@dataclass(frozen=True)
 class LogOptions:
     log_level: Annotated[Literal["debug", "info", "warning", "error"], "The least severe messages to show."] = "info"
 

@@ -5,7 +5,7 @@ from typing import Any
 from encoder_service.options import EncoderOptions
 from encoder_service.server.options import ServerOptions
 from epd.bench.options import BenchOptions, WorkloadOptions
-from epd.options import ChatOptions, ClientOptions, HostOptions, LaunchOptions, LogOptions
+from epd.options import BatchOptions, ChatOptions, ClientOptions, HostOptions, LaunchOptions, LogOptions
 from llm_service.api.options import ApiOptions
 from llm_service.engine.options import EngineOptions
 from llm_service.front.encoders.options import PoolOptions
@@ -20,6 +20,7 @@ Settings = dict[type, Any]  # each options class of a command -> its instance
 
 TITLES: dict[type, str] = {
     ModelOptions: "model",
+    BatchOptions: "files",
     LaunchOptions: "processes",
     HostOptions: "hosts",
     ApiOptions: "HTTP API",
@@ -46,4 +47,5 @@ STAGE_OPTIONS: dict[str, tuple[type, ...]] = {
     "llm": (*_EVERY_STAGE, ApiOptions, EngineOptions, PoolOptions, PrefillOptions),
     "prefill": (*_EVERY_STAGE, EngineOptions, PoolOptions, WorkerOptions),
 }
-SERVE_OPTIONS = (*STAGE_OPTIONS["llm"], LaunchOptions, HostOptions)
+OFFLINE_OPTIONS = (*STAGE_OPTIONS["llm"], LaunchOptions)
+SERVE_OPTIONS = (*OFFLINE_OPTIONS, HostOptions)

@@ -14,6 +14,8 @@ from protocol.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
+READY = "Ready: send requests to"
+
 _KILLED = "The system does that when memory runs out: try --encoders 0, --dtype bfloat16 or a smaller model."
 _POLL_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 30.0
@@ -137,7 +139,7 @@ class Supervisor:
                     raise SetupError(f"{stage.name.capitalize()} {ending} while starting. {advice}")
             reason = self._endpoint.why_not_ready(encoders=len(self._encoders), prefillers=len(self._prefillers))
             if reason is None:
-                print(f"Ready: send requests to {self._endpoint}", flush=True)
+                print(READY, self._endpoint, flush=True)
                 return
             if reason and reason != last_reason:
                 logger.info("Not ready yet: %s", reason)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,8 +27,7 @@ class Translation:
     variables: dict[str, str] = field(default_factory=dict)  # for libraries that read their settings there
     notes: list[str] = field(default_factory=list)
 
-    def apply(self) -> None:
-        os.environ.update(self.variables)
+    def log(self) -> None:
         for note in self.notes:
             logger.info(note)
 

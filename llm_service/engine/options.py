@@ -45,8 +45,10 @@ class EngineOptions(ParallelLayout):
         super().__post_init__()
         if (self.speculative == "eagle3") != bool(self.draft_model):
             raise SetupError("--speculative eagle3 and --draft-model go together.")
-        if self.speculative and (self.pp > 1 or self.dp_attention):
-            raise SetupError("--speculative works with --tp and --ep, but not with --pp or --dp-attention.")
+        if self.speculative and self.pp > 1:
+            raise SetupError("--speculative works with --tp and --ep, but not with --pp.")
+        if self.speculative == "eagle3" and self.dp_attention:
+            raise SetupError("--dp-attention works with --speculative mtp, but not with eagle3.")
         if self.num_speculative_tokens > 8:
             raise SetupError("--num-speculative-tokens must be at most 8.")
         if self.block_size < 4 or self.block_size & (self.block_size - 1):

@@ -88,7 +88,9 @@ def test_every_setting_has_a_flag_of_its_own():
     # A client has the server's variables for the first two, both kinds of worker have the next, and
     # `epd inspect` has the engine's layout. The API drains as the workers do.
     shared = {"served_model_name", "api_key", "bind", "metrics_port", "drain_timeout", "tp", "pp", "ep", "dp_attention"}
-    assert {name: count for name, count in names.items() if count > 1} == dict.fromkeys(shared, 2) | {"drain_timeout": 3}
+    assert {name: count for name, count in names.items() if count > 1} == dict.fromkeys(shared, 2) | {
+        "drain_timeout": 3
+    }
     for command in COMMANDS.values():
         own = [f.name for options_class in command.options for f in dataclasses.fields(options_class)]
         assert len(own) == len(set(own))

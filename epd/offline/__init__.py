@@ -1,0 +1,1 @@
+"""A model with no server: `epd run-batch`, and `LLM` for Python programs."""
