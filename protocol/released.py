@@ -15,6 +15,8 @@ from typing import Any
 
 # "module" moves a whole module. "module:name" moves one name out of a module that is still there, by its present path.
 MOVED = {
+    "encoder_service.server.metrics:serve_http": "protocol.probes:serve_http",
+    "encoder_service.server.session:HeldSource": "protocol.sources:HeldSource",
     "encoder_service.server:Server": "encoder_service.server.worker:Server",
     "encoder_service.server:serve": "encoder_service.server.worker:serve",
     "encoder_service.server_metrics": "encoder_service.server.metrics",
@@ -69,6 +71,7 @@ MOVED = {
     "llm_service.models.mtp": "llm_service.models.drafts.mtp",
     "llm_service.models.split_norm": "llm_service.models.layers.split_norm",
     "llm_service.models.state": "llm_service.models.layers.state",
+    "llm_service.prefill.options:PrefillOptions": "llm_service.front.prefill.options:PrefillOptions",
     "llm_service.prefill.pool": "llm_service.front.prefill.pool",
     "llm_service.prefill.remote": "llm_service.front.prefill.remote",
     "llm_service.service": "llm_service.front.service",

@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests.paths import REFERENCE
 
+pytest_plugins = ["tests.llm_service.recording"]
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -13,7 +13,10 @@ from llm_service.engine.running.executor import Executor
 from llm_service.engine.running.grammar import Grammars
 from llm_service.engine.running.memory import agree, shape_cache
 from llm_service.engine.running.runner import Limits, Runner
+from llm_service.engine.running.sampler import Draw, Sampler
 from llm_service.engine.scheduling.cache import CacheManager, CacheShape
+from llm_service.engine.scheduling.drafting import DraftGovernor
+from llm_service.engine.scheduling.request import Request
 from llm_service.engine.scheduling.scheduler import Scheduler
 from llm_service.engine.scheduling.step import Chunk, Step
 from llm_service.engine.scheduling.units import UnitLedger
@@ -29,12 +32,12 @@ from modeling.device import choose_dtype
 from modeling.loading.checkpoint import Checkpoint
 from processors.text.tokenizer import load_tokenizer
 from protocol.errors import SetupError
-from protocol.generation import Ready
+from protocol.generation import Ready, Sampling, Submit
 
 log = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2 << 30
-_SAMPLER_BYTES = 40  # for each logit, while a batch is sorted
+_SAMPLER_BYTES = 40  # for each logit: the sampler's tables, its scores, a grammar's mask and the logprobs
 
 
 @dataclass(frozen=True)
@@ -89,18 +92,18 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
         runner.capture()
     scheduler = Scheduler(
         [CacheManager(shape, reuse=options.enable_prefix_caching) for _ in range(options.num_lanes)],
-        UnitLedger(options.max_embedding_bytes // (sizes.hidden * dtype.itemsize)),
+        UnitLedger(options.max_embedding_bytes // ((1 + model.num_deepstack_levels) * sizes.hidden * dtype.itemsize)),
         num_seats=limits.num_seats,
         max_step_tokens=limits.max_step_tokens,
         overlap=options.overlap_prefill,
         num_guesses=draft.num_guesses if draft else 0,
         num_stages=options.pp,
+        governor=DraftGovernor() if draft else None,
     )
     grammars = Grammars(lambda: load_tokenizer(checkpoint).guidance(sizes.vocab), sizes.vocab)
-    # Where a request goes on from depends on how many guesses were right, so that cannot be planned ahead.
-    engine = Engine(
-        scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu and not draft, num_stages=options.pp
-    )
+    engine = Engine(scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu, num_stages=options.pp)
+    if on_gpu:
+        _warm_sampler(sizes.vocab, dtype, engine.executor.sampler, ranks.device)
     cache_format = _describe_cache(options, model, states, lookahead, ranks)
     return Built(engine, Ready(limits.max_len, sizes.vocab, cache_format, runner.pages.page_bytes))
 
@@ -109,7 +112,7 @@ def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) 
     if options.speculative is None:
         return None
     if any(isinstance(state, RecurrentState) for state in model.states):
-        raise SetupError("--speculative does not work with this model: its recurrent state cannot undo a wrong guess.")
+        raise SetupError("--speculative does not work with this model: its recurrent state cannot undo a draft token.")
     if options.draft_model is None:
         before_norm = options.mtp_state == "before_norm"
         return load_mtp(checkpoint, model, options.num_speculative_tokens, before_norm=before_norm)
@@ -125,6 +128,14 @@ def _describe_cache(options: EngineOptions, model: Decoder, states: list[State],
     draft = f", {options.speculative} x{lookahead}" if options.speculative else ""
     digest = hashlib.sha256(layers.encode()).hexdigest()[:12]
     return f"pages of {options.block_size}, {options.kv_cache_dtype} KV{draft}, weights and KV scales {digest}"
+
+
+def _warm_sampler(vocab: int, dtype: torch.dtype, sampler: Sampler, device: torch.device) -> None:
+    """Compiles its kernels, or the first request that samples would stall the others."""
+    logits = torch.zeros(1, vocab, dtype=dtype, device=device)
+    for penalty in (0.0, 1.0):
+        sampling = Sampling(max_tokens=1, temperature=1.0, presence_penalty=penalty)
+        sampler.sample(logits, [Draw(Request(Submit("", [0], [], sampling), arrival=-1), seat=0, position=1)])
 
 
 def _warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions, limits: Limits) -> int:

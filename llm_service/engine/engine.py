@@ -1,4 +1,4 @@
-"""The main loop: plan, run, commit."""
+"""The engine's main loop: plan, run, commit."""
 
 import time
 from collections import deque
@@ -6,9 +6,21 @@ from collections.abc import Callable
 
 from llm_service.engine.running.executor import Executor
 from llm_service.engine.scheduling.plan import Plan, Sampled
-from llm_service.engine.scheduling.request import reads_history
 from llm_service.engine.scheduling.scheduler import Scheduler
-from protocol.generation import Abort, Delivered, Fill, Filled, Load, Need, Output, Provide, Report, Submit, ToEngine
+from protocol.generation import (
+    Abort,
+    Delivered,
+    Fill,
+    Filled,
+    Load,
+    Need,
+    Output,
+    Pause,
+    Provide,
+    Report,
+    Submit,
+    ToEngine,
+)
 
 _CENSUS_SECONDS = 1.0
 
@@ -19,7 +31,10 @@ class Engine:
 
         A pipeline instead keeps one step in each stage.
         """
-        self.scheduler, self.executor, self._plan_ahead, self._num_stages = scheduler, executor, plan_ahead, num_stages
+        self.scheduler = scheduler
+        self.executor = executor
+        self.plan_ahead = plan_ahead
+        self._num_stages = num_stages
         self._embeddings = executor.runner.embeddings
         self._in_flight: deque[tuple[Plan, Callable[[], Sampled]]] = deque()
         self.num_steps = self._num_steps_counted = 0
@@ -32,6 +47,8 @@ class Engine:
                 self.scheduler.add(message)
             case Abort():
                 self.scheduler.abort(message.request_id)
+            case Pause() if request := self.scheduler.requests.get(message.request_id):
+                request.paused = message.paused
             case Provide() if self.scheduler.units.arrive(message.key):
                 self._embeddings[message.key] = message.data
             case Fill() | Filled():
@@ -57,8 +74,7 @@ class Engine:
         plan.step.census = self._is_census_due()
         if plan.step or plan.handed_over:
             self._in_flight.append((plan, self.executor.start(plan)))
-            ahead = self._plan_ahead and not any(reads_history(request.sampling) for request in plan.requests)
-            num_left_running = self._num_stages - 1 or int(ahead)
+            num_left_running = self._num_steps_ahead(plan)
         elif self._in_flight:
             num_left_running = len(self._in_flight) - 1
         else:  # the next plan can use what a preemption has freed
@@ -74,7 +90,8 @@ class Engine:
     def report(self, outputs: list[Output], needs: list[Need]) -> Report:
         imports = self.scheduler.imports
         report = Report(outputs, needs, self.load(), imports.reservations, self._expert_tokens)
-        imports.reservations, self._expert_tokens = [], None
+        imports.reservations = []
+        self._expert_tokens = None
         return report
 
     def load(self) -> Load:
@@ -92,10 +109,19 @@ class Engine:
             num_accepted=scheduler.num_accepted,
         )
 
+    def _num_steps_ahead(self, plan: Plan) -> int:
+        """How many steps may still be running when the next is planned."""
+        if self._num_stages > 1:
+            return self._num_stages - 1
+        if any(request.sampling.is_constrained for request in plan.requests):
+            return 0
+        return int(self.plan_ahead)
+
     def _is_census_due(self) -> bool:
         if self.num_steps == self._num_steps_counted or not self.executor.runner.model.sizes.num_experts:
             return False
         if self.scheduler.requests and time.monotonic() < self._census_at:
             return False
-        self._num_steps_counted, self._census_at = self.num_steps, time.monotonic() + _CENSUS_SECONDS
+        self._num_steps_counted = self.num_steps
+        self._census_at = time.monotonic() + _CENSUS_SECONDS
         return True

@@ -50,8 +50,17 @@ class Block:
 
     def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
         x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
-        x = self.tp.sum(self.attention(x, batch))
+        x = self.tp.sum(self.mix(x, batch))
         return self.feed(self.second_norm.add(x, residual), batch)
+
+    def mix(self, x: Tensor, batch: Batch) -> Tensor:
+        """This rank's term of the attention layer. One that does not use `Batch.across_tokens` runs inside it whole."""
+        if getattr(self.attention, "leaves_own_gap", False):
+            return self.attention(x, batch)
+        return batch.across_tokens(self._attend, x)
+
+    def _attend(self, batch: Batch, x: Tensor) -> Tensor:
+        return self.attention(x, batch)
 
     def signature(self) -> str:
         """Tells one fine-tune from another, by weights that the first rank holds whole however the model is cut."""

@@ -26,6 +26,8 @@ _MOST_EXPANDED = 4  # cached positions for each new token of a prefill; this bou
 class LatentAttention:
     """Only [latent | rotated key] is cached, the same on every rank."""
 
+    leaves_own_gap = True
+
     def __init__(self, weights: Weights, shard: Shard, config: Config, frequencies: Tensor, gain: float) -> None:
         hidden, num_heads = config["hidden_size"], config["num_attention_heads"]
         query_rank, rank = config["q_lora_rank"], config["kv_lora_rank"]
@@ -53,14 +55,18 @@ class LatentAttention:
         rotate_and_store_latent(
             rotary, latent, self.latent_norm, _LATENT_EPS, turns, cache, batch.slots[None], 1 / scale
         )
+        return self.out(batch.across_tokens(self._read_cache, query).flatten(1))
+
+    def _read_cache(self, batch: Batch, query: Tensor) -> Tensor:
         table, sequences, count = batch.tables[None], batch.sequences, batch.sequences.num_single
-        if not 0 < table[count:].numel() * cache.shape[1] <= _MOST_EXPANDED * (len(x) - count):
-            return self.out(self._absorbed(query, table, sequences).flatten(1))
+        num_short = sequences.extents[0].first_token if sequences.extents else count
+        if not 0 < table[count:].numel() * self.state.tensors[0].shape[1] <= _MOST_EXPANDED * (len(query) - num_short):
+            return self._absorbed(query, table, sequences)
         single, longer = sequences.split()
         mixed = self._expanded(query, table[count:], longer)
         if count:
-            mixed[:count] = self._absorbed(query[:count], table[:count], single)
-        return self.out(mixed.flatten(1))
+            mixed[:num_short] = self._absorbed(query[:num_short], table[:count], single)
+        return mixed
 
     def _absorbed(self, query: Tensor, table: Tensor, sequences: Sequences) -> Tensor:
         """Takes the queries into the latent space, so that all heads read the cache as it is."""

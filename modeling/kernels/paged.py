@@ -6,6 +6,7 @@ unwritten parts of a page hold any finite values.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,24 +15,36 @@ from torch import Tensor
 from modeling.kernels.dispatch import kernel
 
 
+class Extent(NamedTuple):
+    """What the host knows of a long sequence."""
+
+    first_token: int
+    num_new: int
+    length: int
+
+
 @dataclass(frozen=True)
 class Sequences:
-    """The sequences of one step, their new tokens packed end to end. Those with a single new token come first.
+    """The sequences of one step, their new tokens packed end to end.
 
-    A step of single tokens may be replayed as a CUDA graph, so its kernels size their grids by `num_single` alone.
-    Its padding sequences have length 0.
+    The first `num_single` are short: one new token, and any draft tokens after it. The others are long.
+    A step of short sequences may be replayed as a CUDA graph, so its kernels size their grids by `num_single` and
+    `max_short` alone. Its padding sequences have length 0, and its last tokens may belong to no sequence.
     """
 
     starts: Tensor  # int32 [sequences + 1]: where each one's new tokens begin
     lengths: Tensor  # int32 [sequences]: cached positions, the new ones included
     num_single: int
     max_new: int  # the most new tokens of any one
+    max_short: int = 1  # and of any short one
+    extents: tuple[Extent, ...] = ()  # of the long ones; if not given, only the device knows them
 
     def split(self) -> tuple["Sequences", "Sequences"]:
-        """Those with a single new token, and the others. Both still count their tokens from the step's first."""
+        """The short ones, and the long ones. Both still count their tokens from the step's first."""
         count = self.num_single
-        single = Sequences(self.starts[: count + 1], self.lengths[:count], count, 1)
-        return single, Sequences(self.starts[count:], self.lengths[count:], 0, self.max_new)
+        short = Sequences(self.starts[: count + 1], self.lengths[:count], count, self.max_short, self.max_short)
+        long = Sequences(self.starts[count:], self.lengths[count:], 0, self.max_new, extents=self.extents)
+        return short, long
 
 
 @kernel

@@ -1,7 +1,8 @@
-"""Turns a step's integers into the tensors that layers take."""
+"""The page tables on the device, and the batches that are made from them and a step's integers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ from llm_service.engine.running.transfer import upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import Chunk, PageWrite
 from llm_service.models.layers.batch import Batch
-from modeling.kernels.paged import Sequences
+from llm_service.parallel.group import Group
+from llm_service.parallel.lanes import Lanes
+from modeling.kernels.paged import Extent, Sequences
 
 
 class Run(NamedTuple):
@@ -22,6 +25,25 @@ class Run(NamedTuple):
     seat: int
     start: int
     values: list[int]  # one for each row: for the main model, its token
+    is_decode: bool = False
+    max_shift: int = 0  # how much later than `start` it may really begin
+    rotary_offsets: bytes = b""
+    lane: int = 0
+
+    @property
+    def is_short(self) -> bool:
+        return self.is_decode or len(self.values) == 1
+
+
+class RowTensors(NamedTuple):
+    """int32. The first three have an entry for each row, and the others for each run."""
+
+    values: Tensor
+    positions: Tensor  # before any shift
+    row_seats: Tensor
+    seats: Tensor
+    lengths: Tensor
+    starts: Tensor  # and one more, where the last run ends
 
 
 @dataclass(frozen=True)
@@ -30,29 +52,49 @@ class Rows:
 
     packed: Tensor
     num_runs: int
-    num_single: int
+    num_single: int  # short runs, which come first
     max_new: int = 1
     longest: int | None = None
+    max_short: int = 1
+    extents: tuple[Extent, ...] = ()
+    num_axes: int = 0  # under M-RoPE, each row's rotary offsets end the upload
 
-    def split(self) -> tuple[Tensor, ...]:
-        """Each row's value, position and seat; then each run's seat and length, and where each begins."""
-        num_rows = (len(self.packed) - 1) // 3 - self.num_runs
-        return self.packed.split([num_rows] * 3 + [self.num_runs] * 2 + [self.num_runs + 1])
+    @property
+    def num_rows(self) -> int:
+        return (len(self.packed) - 1 - 3 * self.num_runs) // (3 + self.num_axes)
+
+    @property
+    def rotary_offsets(self) -> Tensor | None:
+        if not self.num_axes:
+            return None
+        return self.packed[-self.num_rows * self.num_axes :].view(-1, self.num_axes)
+
+    def split(self) -> RowTensors:
+        sizes = [self.num_rows] * 3 + [self.num_runs] * 2 + [self.num_runs + 1]
+        return RowTensors(*self.packed[: sum(sizes)].split(sizes))
 
 
 def runs_of(chunk: Chunk, start: int, values: list[int]) -> list[Run]:
-    """Guesses become single rows: each attends to those before it all the same, and decode kernels serve them."""
-    if chunk.is_long or len(values) == 1:
-        return [Run(chunk.seat, start, values)]
-    return [Run(chunk.seat, position, [value]) for position, value in enumerate(values, start)]
+    """The chunk's rows from position `start`, which is before its own for a draft model that redoes some."""
+    rotary_offsets = chunk.rotary_offsets
+    if rotary_offsets:
+        row_bytes = len(rotary_offsets) // (chunk.num_redone + len(chunk.token_ids))
+        rotary_offsets = rotary_offsets[-len(values) * row_bytes :]
+    return [Run(chunk.seat, start, values, not chunk.is_long, chunk.max_shift, rotary_offsets, chunk.lane)]
 
 
 class PageTables:
-    def __init__(self, shape: CacheShape, num_seats: int, max_len: int, device: torch.device) -> None:
-        self._shape, self._device = shape, device
+    def __init__(
+        self, shape: CacheShape, num_seats: int, max_len: int, device: torch.device, num_rotary_axes: int = 1
+    ) -> None:
+        self._shape = shape
+        self._device = device
+        self._num_axes = num_rotary_axes if num_rotary_axes > 1 else 0
         self.padding_seat = num_seats  # its table stays 0, the page that padding writes to
         width = -(-(max_len + 2 * shape.margin) // shape.page_size)
         self._tables = zeros((len(shape.num_pages) + 1, num_seats + 1, width), torch.int32, device)
+        # By slot, with a draft model: how much later than the host planned it this step's chunk begins.
+        self.shifts: Tensor | None = None
 
     def write(self, writes: Iterable[PageWrite]) -> None:
         _, num_seats, width = self._tables.shape
@@ -66,45 +108,94 @@ class PageTables:
             both = upload([places, pages], np.int64, self._device)
             self._tables.view(-1)[both[0]] = both[1].int()
 
-    def pack(self, runs: list[Run], num_padding: int = 0) -> list[int]:
+    def pack(self, runs: list[Run], num_padding: int = 0, num_rows: int | None = None) -> list[int]:
+        """`Rows.packed`, with `num_padding` empty runs of one row each, and then rows of no run up to `num_rows`."""
         values: list[int] = []
         positions: list[int] = []
         row_seats: list[int] = []
-        seats, lengths, starts = [], [], [0]
-        for seat, start, own in runs:
-            values += own
-            positions += range(start, start + len(own))
-            row_seats += [seat] * len(own)
-            seats.append(seat)
-            lengths.append(start + len(own))
-            starts.append(len(values))
-        nothing, nowhere = [0] * num_padding, [self.padding_seat] * num_padding
-        starts += range(len(values) + 1, len(values) + 1 + num_padding)
-        parts = values, nothing, positions, nothing, row_seats, nowhere, seats, nowhere, lengths, nothing, starts
-        return [number for part in parts for number in part]
+        for run in runs:
+            values += run.values
+            positions += range(run.start, run.start + len(run.values))
+            row_seats += [run.seat] * len(run.values)
+        num_spare_rows = num_padding if num_rows is None else num_rows - len(values)
+        packed = values + [0] * num_spare_rows
+        packed += positions + [0] * num_spare_rows
+        packed += row_seats + [self.padding_seat] * num_spare_rows
+        packed += [run.seat for run in runs] + [self.padding_seat] * num_padding
+        packed += [run.start + len(run.values) for run in runs] + [0] * num_padding
+        packed += accumulate([len(run.values) for run in runs] + [1] * num_padding, initial=0)
+        for run in runs if self._num_axes else ():
+            packed += memoryview(run.rotary_offsets).cast("i") or [0] * (len(run.values) * self._num_axes)
+        return packed + [0] * (num_spare_rows * self._num_axes)
 
     def rows(self, runs: list[Run]) -> Rows:
         """With no runs, one row of padding."""
-        counts = [len(run.values) for run in runs] or [1]
-        packed = upload(self.pack(runs, num_padding=not runs), np.int32, self._device)
-        longest = max((run.start + len(run.values) for run in runs), default=1)
-        return Rows(packed, len(counts), counts.count(1), max(counts), longest)
+        if not runs:
+            packed = upload(self.pack([], num_padding=1), np.int32, self._device)
+            return Rows(packed, num_runs=1, num_single=1, longest=1, num_axes=self._num_axes)
+        counts = [len(run.values) for run in runs]
+        num_short = sum(run.is_short for run in runs)
+        firsts = accumulate(counts, initial=0)
+        extents = [
+            Extent(first, count, run.start + count) for run, count, first in zip(runs, counts, firsts, strict=False)
+        ]
+        return Rows(
+            upload(self.pack(runs), np.int32, self._device),
+            num_runs=len(runs),
+            num_single=num_short,
+            max_new=max(counts),
+            longest=max(run.start + run.max_shift + len(run.values) for run in runs),
+            max_short=max(counts[:num_short], default=1),
+            extents=tuple(extents[num_short:]),
+            num_axes=self._num_axes,
+        )
+
+    def decode_rows(self, packed: Tensor, num_runs: int, width: int) -> Rows:
+        """Of a step that is padded to `num_runs` short runs and `width` rows for each."""
+        return Rows(packed, num_runs, num_runs, max_new=width, max_short=width, num_axes=self._num_axes)
+
+    def positions(self, rows: Rows) -> Tensor:
+        parts = rows.split()
+        return self._shifted(parts.positions, parts.row_seats)
 
     def batch(self, rows: Rows) -> Batch:
-        _, positions, row_seats, seats, lengths, starts = rows.split()
-        sequences = Sequences(starts, lengths, rows.num_single, rows.max_new)
-        return self.batch_at(positions, row_seats, seats, sequences, rows.longest)
+        parts = rows.split()
+        lengths = self._shifted(parts.lengths, parts.seats)
+        sequences = Sequences(parts.starts, lengths, rows.num_single, rows.max_new, rows.max_short, rows.extents)
+        positions = self.positions(rows)
+        return self.batch_at(positions, parts.row_seats, parts.seats, sequences, rows.longest, rows.rotary_offsets)
+
+    def lane_batch(self, runs: list[Run], group: Group) -> Batch:
+        """Under data-parallel attention: the batch of this rank's own runs, with the others' numbers of rows."""
+        counts = [0] * group.size
+        for run in runs:
+            counts[run.lane] += len(run.values)
+        batch = self.batch(self.rows([run for run in runs if run.lane == group.rank]))
+        batch.lanes = Lanes(group, counts)
+        return batch
 
     def batch_at(
-        self, positions: Tensor, row_seats: Tensor, seats: Tensor, sequences: Sequences, longest: int | None = None
+        self,
+        positions: Tensor,
+        row_seats: Tensor,
+        seats: Tensor,
+        sequences: Sequences,
+        longest: int | None = None,
+        rotary_offsets: Tensor | None = None,
     ) -> Batch:
-        size, windows = self._shape.page_size, self._shape.num_pages
-        slots = self._tables[:-1, row_seats, positions // size] * size + positions % size
-        tables = self._tables[:-1, :, : longest and -(-longest // size)].index_select(1, seats)
+        size = self._shape.page_size
+        windows = self._shape.num_pages
+        slots = torch.add(positions % size, self._tables[:-1, row_seats, positions // size], alpha=size)
+        num_pages = longest and -(-longest // size)
+        tables = self._tables[:-1, :, :num_pages].index_select(1, seats)
         return Batch(
             positions,
             sequences,
-            dict(zip(windows, tables, strict=True)),
-            dict(zip(windows, slots.contiguous(), strict=True)),
-            self._tables[-1, :, 0].index_select(0, seats),
+            tables=dict(zip(windows, tables, strict=True)),
+            slots=dict(zip(windows, slots.contiguous(), strict=True)),
+            state_slots=self._tables[-1, :, 0].index_select(0, seats),
+            rotary_positions=None if rotary_offsets is None else positions[:, None] + rotary_offsets,
         )
+
+    def _shifted(self, positions: Tensor, seats: Tensor) -> Tensor:
+        return positions if self.shifts is None else positions + self.shifts.index_select(0, seats)

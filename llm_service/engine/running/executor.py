@@ -1,4 +1,4 @@
-"""Carries a plan out on every rank: rank 0 announces the step, all run it, and rank 0 samples."""
+"""The executor, which carries a plan out on every rank: rank 0 announces the step, all run it, and rank 0 samples."""
 
 import queue
 import threading
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from llm_service.engine.running.grammar import Grammars
 from llm_service.engine.running.runner import Runner
-from llm_service.engine.running.sampler import sample, score
+from llm_service.engine.running.sampler import Draw, Sampler, score
 from llm_service.engine.running.transfer import Download, upload
 from llm_service.engine.scheduling.plan import Plan, Sampled
 from llm_service.engine.scheduling.step import Step
@@ -25,7 +25,10 @@ Order = Step | Literal["collect", "stop"]  # "collect" ends the oldest step of a
 
 class Executor:
     def __init__(self, runner: Runner, ranks: Ranks, grammars: Grammars) -> None:
-        self.runner, self._ranks, self._grammars = runner, ranks, grammars
+        self.runner = runner
+        self.sampler = Sampler(runner.limits.num_seats, runner.model.sizes.vocab, ranks.device, runner.speculator)
+        self._ranks = ranks
+        self._grammars = grammars
 
     def announce(self, order: Order) -> None:
         """An empty step shows the others that rank 0 is alive."""
@@ -38,16 +41,21 @@ class Executor:
         self.announce(plan.step)
         hidden = self.runner.run(plan.step, plan.imported)
         is_piped = hidden is not None and self._ranks.stage.size > 1
-        results = Sampled if hidden is None or is_piped else self._sample(plan, hidden)
+        results: Callable[[], Sampled] = Sampled
+        if hidden is not None and not is_piped:
+            results = self._sample(plan, hidden)
         sums = self._finish(plan.step)
 
         @torch.inference_mode()
         def wait() -> Sampled:
             if is_piped:
                 self.announce("collect")
-            sampled = self._sample(plan, self.runner.collect(plan.step))() if is_piped else results()
+                sampled = self._sample(plan, self.runner.collect(plan.step))()
+            else:
+                sampled = results()
             arrays = [download() for download in sums]
-            sampled.expert_tokens = arrays.pop().tolist() if plan.step.census else None
+            if plan.step.census:
+                sampled.expert_tokens = arrays.pop().tolist()
             sampled.exported = [array.reshape(-1).data for array in arrays]
             return sampled
 
@@ -56,17 +64,21 @@ class Executor:
     @torch.inference_mode()
     def follow(self) -> None:
         """The whole life of a rank other than 0: the same collectives as `start`, in the same order."""
-        orders, piped, stage = queue.SimpleQueue[Order](), deque[Step](), self._ranks.stage
+        stage = self._ranks.stage
+        orders = queue.SimpleQueue[Order]()
+        piped = deque[Step]()  # steps that later stages are still running
         threading.Thread(target=self._listen, args=(orders,), daemon=True).start()
         while (order := orders.get()) != "stop":
             if isinstance(order, Step):
-                if (hidden := self.runner.run(order)) is not None and stage.size == 1:
+                hidden = self.runner.run(order)
+                if hidden is not None and stage.size == 1:
                     self._share_logits(order, hidden)
                 elif hidden is not None and stage.rank == 0:
                     piped.append(order)
                 self._finish(order)
             elif stage.rank == 0:
-                self._share_logits(piped[0], self.runner.collect(piped.popleft()))
+                step = piped.popleft()
+                self._share_logits(step, self.runner.collect(step))
 
     def _listen(self, orders: queue.SimpleQueue[Order]) -> None:
         """On a thread, so that rank 0 never waits for a later stage to hear of a step."""
@@ -85,14 +97,18 @@ class Executor:
             self.runner.remember(step, None)
 
     def _finish(self, step: Step) -> list[Callable[[], np.ndarray]]:
-        """Guesses, then sums the exports and the census over the ranks. Rank 0 gets a way to download each."""
-        runner, world = self.runner, self._ranks.world
+        """Drafts, then sums the exports and the census over the ranks. Rank 0 gets a way to download each."""
+        runner = self.runner
+        world = self._ranks.world
         if runner.speculator and step.chunks:
             runner.speculator.propose(step)
         sums = [runner.pages.read(copy) for copy in step.exports]
         if step.census:
-            sums.append((counts := runner.count_expert_tokens(), world.sum_later(counts)))
-        return [self._download(*pair) for pair in sums if world.rank == 0]
+            counts = runner.count_expert_tokens()
+            sums.append((counts, world.sum_later(counts)))
+        if world.rank:
+            return []
+        return [self._download(tensor, wait) for tensor, wait in sums]
 
     def _download(self, tensor: Tensor, wait: Callable[[], object]) -> Callable[[], np.ndarray]:
         def begin() -> Download:
@@ -103,43 +119,58 @@ class Executor:
         return lambda: (early or begin()).arrays()[0]
 
     def _sample(self, plan: Plan, hidden: Tensor) -> Callable[[], Sampled]:
-        runner, step, device = self.runner, plan.step, self._ranks.device
-        scored = []
-        for index, first, part in runner.prompt_logits(step, hidden):
-            request = plan.requests[index]
-            targets = upload(request.token_ids[first + 1 : first + 1 + len(part)], np.int64, device)
-            scored.append((index, Download(score(part, targets, request.sampling.prompt_logprobs or 0))))
-
-        indices, positions, first_rows = (
-            list[int](),
-            list[int](),
-            {},
-        )  # the first two have an entry for each row of logits
-        for index, chunk in enumerate(step.chunks):
-            if chunk.samples:
-                first_rows[index], stop = len(indices), chunk.start + len(chunk.token_ids)
-                indices += [index] * (1 + chunk.num_guesses)
-                positions += range(stop - chunk.num_guesses, stop + 1)
-        requests, chosen, accepted, errors = [plan.requests[index] for index in indices], None, None, dict[int, str]()
-        if (logits := runner.next_logits(step, hidden)) is not None:
-            allowed, errors = self._grammars.allowed(requests, device)
-            tokens = sample(logits, requests, positions, allowed)
-            if (num_accepted := runner.remember(step, tokens)) is not None:
-                accepted = Download([num_accepted])
-            num_top = max((r.sampling.logprobs for r in requests if r.sampling.logprobs is not None), default=None)
-            chosen = Download([tokens] if num_top is None else [tokens, *score(logits, tokens, num_top)])
+        prompt_scores = self._score_prompts(plan, hidden)
+        next_tokens = self._choose_tokens(plan, hidden)
 
         def wait() -> Sampled:
-            sampled = Sampled(errors={indices[row]: error for row, error in errors.items()})
-            for index, download in scored:
+            sampled = next_tokens()
+            for index, download in prompt_scores:
                 sampled.prompt_logprobs.setdefault(index, []).extend(map(_logprob, *download.wait()))
-            token_ids, *scores = chosen.wait() if chosen else [[]]
-            counts = accepted.wait()[0] if accepted else [0] * len(first_rows)
+            return sampled
+
+        return wait
+
+    def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[tuple[int, Download]]:
+        """The logprobs of prompt tokens, in pieces, each with the index of its chunk."""
+        pieces = []
+        for index, first, logits in self.runner.prompt_logits(plan.step, hidden):
+            request = plan.requests[index]
+            targets = upload(request.token_ids[first + 1 : first + 1 + len(logits)], np.int64, self._ranks.device)
+            pieces.append((index, Download(score(logits, targets, request.sampling.prompt_logprobs or 0))))
+        return pieces
+
+    def _choose_tokens(self, plan: Plan, hidden: Tensor) -> Callable[[], Sampled]:
+        logits = self.runner.next_logits(plan.step, hidden)
+        if logits is None:
+            return Sampled
+        draws: list[Draw] = []  # one for each row of logits
+        first_rows: dict[int, int] = {}  # by the index of each chunk that samples
+        for index, (request, chunk) in enumerate(zip(plan.requests, plan.step.chunks, strict=True)):
+            if chunk.samples:
+                first_rows[index] = len(draws)
+                position = chunk.start + len(chunk.token_ids) - chunk.num_guesses
+                draws += (Draw(request, chunk.seat, position + depth, depth) for depth in range(1 + chunk.num_guesses))
+        requests = [draw.request for draw in draws]
+        allowed, errors = self._grammars.allowed(requests, self._ranks.device)
+        tokens = self.sampler.sample(logits, draws, allowed)
+        num_accepted = self.runner.remember(plan.step, tokens)
+        self.sampler.count(draws, tokens)
+
+        chosen = Download([tokens] if num_accepted is None else [tokens, num_accepted])
+        num_tops = [request.sampling.logprobs for request in requests if request.sampling.logprobs is not None]
+        scored = Download(score(logits, tokens, max(num_tops))) if num_tops else None
+
+        def wait() -> Sampled:
+            sampled = Sampled(errors={index: errors[row] for index, row in first_rows.items() if row in errors})
+            token_ids, *accepted = chosen.wait()
+            counts = accepted[0] if accepted else [0] * len(first_rows)
+            values, top_ids, top_values = scored.wait() if scored else ([], [], [])
             for (index, first), count in zip(first_rows.items(), counts, strict=True):
                 sampled.token_ids[index] = token_ids[first : first + count + 1]
-                if (top := requests[first].sampling.logprobs) is not None:
+                num_top = requests[first].sampling.logprobs
+                if num_top is not None:
                     sampled.logprobs[index] = [
-                        _logprob(scores[0][row], scores[1][row][:top], scores[2][row][:top])
+                        _logprob(values[row], top_ids[row][:num_top], top_values[row][:num_top])
                         for row in range(first, first + count + 1)
                     ]
             return sampled

@@ -1,25 +1,28 @@
-"""Runs steps on one rank. Every tensor of the forward pass lives here."""
+"""The model runner: runs steps on one rank. Every tensor of the forward pass lives here."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from llm_service.engine.running.batches import PageTables, Rows, runs_of
+from llm_service.engine.running.batches import PageTables, Rows, Run, runs_of
 from llm_service.engine.running.graphs import DecodeGraphs
 from llm_service.engine.running.memory import allocate
 from llm_service.engine.running.pages import PageStore
+from llm_service.engine.running.piecewise import PiecewiseGraphs
 from llm_service.engine.running.speculation import Speculator
-from llm_service.engine.running.transfer import upload, upload_bytes
+from llm_service.engine.running.splicing import splice_units
+from llm_service.engine.running.transfer import stage, upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import LAST_SAMPLED, Step
 from llm_service.models.decoder import Decoder
 from llm_service.models.drafts.base import Draft
+from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.feed_forward import Experts
-from llm_service.parallel.lanes import Lanes
 from llm_service.parallel.ranks import Ranks
 
 _SCORED_AT_ONCE = 256  # positions; a whole chunk's logits would take gigabytes
@@ -27,9 +30,21 @@ _SCORED_AT_ONCE = 256  # positions; a whole chunk's logits would take gigabytes
 
 @dataclass(frozen=True)
 class Limits:
-    num_seats: int
+    num_seats: int  # request slots
     max_len: int
     max_step_tokens: int
+
+
+class _Forward(NamedTuple):
+    """What a forward pass leaves, with a row for each token."""
+
+    hidden: Tensor
+    captured: list[Tensor]  # for a draft model
+    chosen: Tensor | None  # [tokens, layers with experts, top_k]
+
+    def first_rows(self, count: int) -> "_Forward":
+        chosen = None if self.chosen is None else self.chosen[:count]
+        return _Forward(self.hidden[:count], [stream[:count] for stream in self.captured], chosen)
 
 
 class Runner:
@@ -37,30 +52,40 @@ class Runner:
         self, model: Decoder, draft: Draft | None, ranks: Ranks, shape: CacheShape, dtype: torch.dtype, limits: Limits
     ) -> None:
         """`dtype` is the cache's."""
-        self.model, self._ranks, self._device = model, ranks, ranks.device
-        states = [*model.states, *(draft.states if draft else ())]
-        allocate(states, shape, dtype, self._device)
-        self.pages = PageStore(states, shape, ranks)
-        self._tables = PageTables(shape, limits.num_seats, limits.max_len, self._device)
-        self.speculator = Speculator(draft, self._tables, limits.max_step_tokens) if draft else None
-        # By seat and position: what LAST_SAMPLED stands for.
-        self._tape = torch.zeros(limits.num_seats + 1, 1, dtype=torch.int32, device=self._device)
-        self._tape = self.speculator.tape if self.speculator else self._tape
-        self._max_singles = min(limits.num_seats * (1 + (draft.num_guesses if draft else 0)), limits.max_step_tokens)
-        self._graphs: DecodeGraphs | None = None
-        self._experts = [block.feed_forward for block in model.blocks if isinstance(block.feed_forward, Experts)]
-        self._expert_tokens = torch.zeros(model.sizes.num_experts, dtype=torch.int64, device=self._device)
-        self._inflow = self._new_stream(limits.max_step_tokens if ranks.stage.rank else 0).zero_()
+        self.model = model
+        self.limits = limits
         self.embeddings: dict[bytes, memoryview] = {}  # on rank 0 alone
+        self.chosen: Tensor | None = None  # the latest step's experts: [tokens, layers with experts, top_k]
+        self._ranks = ranks
+        self._device = device = ranks.device
+
+        states = [*model.states, *(draft.states if draft else ())]
+        allocate(states, shape, dtype, device)
+        self.pages = PageStore(states, shape, ranks)
+        self._tables = PageTables(shape, limits.num_seats, limits.max_len, device, model.num_rotary_axes)
+        self.speculator: Speculator | None = None
+        # By slot and position: what LAST_SAMPLED stands for.
+        self._tape = torch.zeros(limits.num_seats + 1, 1, dtype=torch.int32, device=device)
+        if draft:
+            lanes = ranks.tp if ranks.dp_attention else None
+            self.speculator = Speculator(draft, self._tables, limits.max_step_tokens, lanes)
+            self._tape = self.speculator.tape
+
+        self._decode_graphs: dict[int, DecodeGraphs[_Forward]] = {}  # by the rows for each request
+        self._piecewise_graphs: PiecewiseGraphs[_Forward] | None = None
+        self._experts = [block.feed_forward for block in model.blocks if isinstance(block.feed_forward, Experts)]
+        self._expert_tokens = torch.zeros(model.sizes.num_experts, dtype=torch.int64, device=device)
+        self._inflow = self._new_stream(limits.max_step_tokens if ranks.stage.rank else 0).zero_()
 
     def capture(self) -> None:
-        self._graphs = DecodeGraphs(
-            self._max_singles,
-            lambda size: upload(self._tables.pack([], size), np.int32, self._device),
-            lambda packed, size: self._forward(Rows(packed, size, size)),
-        )
+        widths = [1]
         if self.speculator:
             self.speculator.capture()
+            widths.append(1 + self.speculator.draft.num_guesses)
+        for width in widths:
+            if most := min(self.limits.num_seats, self.limits.max_step_tokens // width):
+                self._decode_graphs[width] = self._capture_decode(most, width)
+        self._piecewise_graphs = PiecewiseGraphs(self.limits.max_step_tokens, self._padding_step, self._forward)
 
     def run(self, step: Step, imported: Sequence[memoryview] = ()) -> Tensor | None:
         """What this stage makes of each of the step's tokens. A pipeline passes it on."""
@@ -73,27 +98,30 @@ class Runner:
 
     def collect(self, step: Step) -> Tensor:
         """In the first stage of a pipeline: the last stage's output, of which only the rows that give logits count."""
-        hidden, rows = self._new_stream(sum(len(chunk.token_ids) for chunk in step.chunks)), self._wanted_rows(step)
+        hidden = self._new_stream(sum(len(chunk.token_ids) for chunk in step.chunks))
+        rows = self._wanted_rows(step)
         return hidden.index_copy_(0, rows, self._receive(self._new_stream(len(rows))))
 
     def next_logits(self, step: Step, hidden: Tensor) -> Tensor | None:
-        """One row for each chunk that samples, and one more for each of its guesses."""
-        if not (rows := _sampling_rows(step)):
+        """One row for each chunk that samples, and one more for each of its draft tokens."""
+        rows = _sampling_rows(step)
+        if not rows:
             return None
-        leading = rows[-1] == len(rows) - 1
-        return self.model.head.logits(hidden[: len(rows)] if leading else hidden[upload(rows, np.int64, self._device)])
+        if rows[-1] == len(rows) - 1:  # they are the first rows, as in every decode step
+            return self.model.head.logits(hidden[: len(rows)])
+        return self.model.head.logits(hidden[upload(rows, np.int64, self._device)])
 
     def prompt_logits(self, step: Step, hidden: Tensor) -> Iterator[tuple[int, int, Tensor]]:
         """(chunk index, first position, logits) for the positions to be scored."""
         offset = 0
         for index, chunk in enumerate(step.chunks):
             for first in range(0, chunk.num_scored, _SCORED_AT_ONCE):
-                rows = hidden[offset + first : offset + min(first + _SCORED_AT_ONCE, chunk.num_scored)]
-                yield index, chunk.start + first, self.model.head.logits(rows)
+                stop = min(first + _SCORED_AT_ONCE, chunk.num_scored)
+                yield index, chunk.start + first, self.model.head.logits(hidden[offset + first : offset + stop])
             offset += len(chunk.token_ids)
 
     def remember(self, step: Step, token_ids: Tensor | None) -> Tensor | None:
-        """Keeps rank 0's sampled tokens on every rank's device. Returns how many guesses of each chunk were right."""
+        """Keeps rank 0's sampled tokens on every rank's device. Returns what `Speculator.verify` does."""
         if self._ranks.stage.size > 1:
             return None
         if token_ids is None:
@@ -101,7 +129,8 @@ class Runner:
         tokens = self._ranks.tp.broadcast(token_ids).int()
         if self.speculator:
             return self.speculator.verify(step, tokens)
-        self._tape[upload([chunk.seat for chunk in step.chunks if chunk.samples], np.int64, self._device), 0] = tokens
+        seats = upload([chunk.seat for chunk in step.chunks if chunk.samples], np.int64, self._device)
+        self._tape[seats, 0] = tokens
         return None
 
     def count_expert_tokens(self) -> Tensor:
@@ -110,72 +139,115 @@ class Runner:
 
     def _compute(self, step: Step) -> Tensor:
         runs = [run for chunk in step.chunks for run in runs_of(chunk, chunk.start, chunk.token_ids)]
-        num_tokens, ranks = sum(len(run.values) for run in runs), self._ranks
-        if ranks.stage.rank:
+        num_tokens = sum(len(run.values) for run in runs)
+        if self._ranks.stage.rank:
             self._receive(self._inflow[:num_tokens])
-        if self._graphs and num_tokens == len(runs) and not step.spans:
-            size = self._graphs.fit(num_tokens)
-            packed = upload(self._tables.pack(runs, size - num_tokens), np.int32, self._device)
-            hidden = self._graphs.replay(size, packed)[:num_tokens]
-        else:
-            hidden = self._forward(self._tables.rows(runs), step)
-        if ranks.stage.size > 1:
-            ranks.outflow.post(hidden[self._wanted_rows(step)] if self.model.is_last else hidden.clone())
+        if self.speculator:
+            self.speculator.shift(step)
+        forward = self._replay_decode(runs, step) or self._run_mixed(runs, step)
+        hidden, captured, self.chosen = forward.first_rows(num_tokens)
+        if self.speculator:
+            self.speculator.observe(hidden, captured)
+        if self._ranks.stage.size > 1:
+            outflow = hidden[self._wanted_rows(step)] if self.model.is_last else hidden.clone()
+            self._ranks.outflow.post(outflow)
         return hidden
 
-    def _forward(self, rows: Rows, step: Step | None = None) -> Tensor:
-        tokens, positions, seats = rows.split()[:3]
-        if self._ranks.stage.rank:
-            x = self._inflow[: len(tokens)]
-        else:
-            width = self._tape.shape[1]
-            kept = self._tape[seats, positions % width] if width > 1 else self._tape[:, 0].index_select(0, seats)
-            x = self.model.embedding.embed(torch.where(tokens == LAST_SAMPLED, kept, tokens))
-            if step and step.spans:
-                self._splice(x, step)
-        if step and self._ranks.dp_attention:
-            hidden = self._forward_lane(x, step)
+    def _capture_decode(self, most: int, width: int) -> DecodeGraphs[_Forward]:
+        def padding(size: int) -> Tensor:
+            return upload(self._tables.pack([], size, size * width), np.int32, self._device)
+
+        def forward(packed: Tensor, size: int) -> _Forward:
+            rows = self._tables.decode_rows(packed, size, width)
+            result = self._forward(self._embed(rows), self._tables.batch(rows))
+            self._count_experts(result, rows)
+            return result
+
+        return DecodeGraphs(most, padding, forward)
+
+    def _replay_decode(self, runs: list[Run], step: Step) -> _Forward | None:
+        """None if no graph holds this step."""
+        if not self._decode_graphs or step.spans or not all(run.is_short for run in runs):
+            return None
+        width = max(self._decode_graphs) if any(chunk.num_guesses for chunk in step.chunks) else 1
+        if len(runs) * width > self.limits.max_step_tokens or any(len(run.values) > width for run in runs):
+            return None
+        graphs = self._decode_graphs[width]
+        size = graphs.fit(len(runs))
+        packed = self._tables.pack(runs, num_padding=size - len(runs), num_rows=size * width)
+        return graphs.replay(size, stage(packed, np.int32, self._device))
+
+    def _run_mixed(self, runs: list[Run], step: Step) -> _Forward:
+        rows = self._tables.rows(runs)
+        stream = self._embed(rows)
+        deepstack = self._splice(stream, step) if step.spans else None
+        if self._ranks.dp_attention:
+            forward = self._forward_lane(stream, deepstack, self._tables.lane_batch(runs, self._ranks.tp))
         else:
             batch = self._tables.batch(rows)
-            hidden = self.model(x, batch)
-            if self.speculator:
-                self.speculator.observe(hidden, batch.captured)
-        if self._experts:
-            chosen = torch.cat([layer.chosen for layer in self._experts], 1).long()
-            is_live = (seats != self._tables.padding_seat).long()[:, None].expand_as(chosen)
-            self._expert_tokens.scatter_add_(
-                0, chosen.flatten().clamp_(0, len(self._expert_tokens) - 1), is_live.flatten()
-            )
-        return hidden
+            batch.deepstack = deepstack
+            graphs = self._piecewise_graphs
+            run = graphs.replay if graphs and len(stream) <= graphs.most else self._forward
+            forward = run(stream, batch).first_rows(len(stream))
+        self._count_experts(forward, rows)
+        return forward
 
-    def _forward_lane(self, x: Tensor, step: Step) -> Tensor:
-        own = [chunk for chunk in step.chunks if chunk.lane == self._ranks.lane]
-        runs = [run for chunk in own for run in runs_of(chunk, chunk.start, chunk.token_ids)]
-        batch, counts = self._tables.batch(self._tables.rows(runs)), [0] * self._ranks.tp.size
-        for chunk in step.chunks:
-            counts[chunk.lane] += len(chunk.token_ids)
-        batch.lanes = lanes = Lanes(self._ranks.tp, counts)
-        return lanes.gather(self.model(lanes.select(x), batch))
+    def _forward(self, stream: Tensor, batch: Batch) -> _Forward:
+        hidden = self.model(stream, batch)
+        chosen = torch.stack([layer.chosen for layer in self._experts], 1) if self._experts else None
+        return _Forward(hidden, batch.captured, chosen)
 
-    def _splice(self, x: Tensor, step: Step) -> None:
-        """Overwrites the placeholders' embeddings with the units' rows. Only this step's rows leave rank 0."""
-        places = [place for span in step.spans for place in range(span.start, span.start + span.count)]
-        if self._ranks.control.rank == 0:
-            width = x.shape[1] * x.element_size()
-            pieces = [self.embeddings[span.key][span.offset * width :][: span.count * width] for span in step.spans]
-            rows = upload_bytes(pieces, self._device).view(x.dtype).view(len(places), -1)
-        else:
-            rows = x.new_empty(len(places), x.shape[1])
-        x[upload(places, np.int64, self._device)] = self._ranks.tp.broadcast(rows)
+    def _forward_lane(self, stream: Tensor, deepstack: Tensor | None, batch: Batch) -> _Forward:
+        lanes = batch.lanes
+        assert lanes is not None
+        batch.deepstack = None if deepstack is None else lanes.select(deepstack)
+        hidden, captured, chosen = self._forward(lanes.select(stream), batch)
+        return _Forward(lanes.gather(hidden), [lanes.gather(own) for own in captured], chosen)
+
+    def _padding_step(self, size: int) -> tuple[Tensor, Batch]:
+        run = Run(self._tables.padding_seat, start=0, values=[0] * min(size, self.limits.max_len))
+        runs = [run] * (size // len(run.values))
+        if num_left := size % len(run.values):
+            runs.insert(0, run._replace(values=[0] * num_left))
+        stream = self._new_stream(size).zero_()
+        batch = self._tables.batch(self._tables.rows(runs))
+        if levels := self.model.num_deepstack_levels:
+            batch.deepstack = stream.new_zeros(size, levels, stream.shape[1])
+        return stream, batch
+
+    def _embed(self, rows: Rows) -> Tensor:
+        """The stream that enters this stage."""
+        if self._ranks.stage.rank:
+            return self._inflow[: rows.num_rows]
+        parts = rows.split()
         if self.speculator:
-            self.speculator.media = places, rows
+            kept = self._tape[parts.row_seats, self._tables.positions(rows) % self._tape.shape[1]]
+        else:
+            kept = self._tape[:, 0].index_select(0, parts.row_seats)
+        return self.model.embedding.embed(torch.where(parts.values == LAST_SAMPLED, kept, parts.values))
+
+    def _splice(self, stream: Tensor, step: Step) -> Tensor | None:
+        """Returns the step's DeepStack rows, if this stage has a use for them."""
+        spliced = splice_units(stream, step.spans, self.embeddings, self.model, self._ranks)
+        if self.speculator and spliced:
+            self.speculator.media = spliced.places, spliced.embeddings
+        return spliced.deepstack if spliced else None
+
+    def _count_experts(self, forward: _Forward, rows: Rows) -> None:
+        if forward.chosen is None:
+            return
+        experts = forward.chosen.flatten(1).long().clamp_(0, len(self._expert_tokens) - 1)
+        is_live = rows.split().row_seats != self._tables.padding_seat
+        self._expert_tokens.scatter_add_(0, experts.flatten(), is_live.long()[:, None].expand_as(experts).flatten())
 
     def _wanted_rows(self, step: Step) -> Tensor:
         """The scored rows and each chunk's last, so that even a step that samples nothing is seen to end."""
-        rows, offset = [], 0
+        rows: list[int] = []
+        offset = 0
         for chunk in step.chunks:
             count = len(chunk.token_ids)
-            rows += [*range(offset, offset + min(chunk.num_scored, count - 1)), offset + count - 1]
+            rows += range(offset, offset + min(chunk.num_scored, count - 1))
+            rows.append(offset + count - 1)
             offset += count
         return upload(rows, np.int64, self._device)
 

@@ -9,7 +9,17 @@ from torch import Tensor
 
 
 def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    return move(torch.from_numpy(np.asarray(values, dtype)), device)
+    return stage(values, dtype, device).to(device, non_blocking=True)
+
+
+def stage(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+    """On the host, where `device` can fetch it without the host's help."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    if device.type == "cpu":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = tensor.numpy()  # on this thread: torch's copy would wake a pool, which then spins
+    return pinned
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

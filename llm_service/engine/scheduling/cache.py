@@ -1,4 +1,7 @@
-"""Allocation, prefix reuse and release of every kind of cached state. Holds numbers, never tensors."""
+"""The cache manager: allocation, prefix reuse and release of every kind of cached state.
+
+It holds numbers, never tensors.
+"""
 
 from dataclasses import dataclass
 
@@ -21,8 +24,10 @@ class CacheManager:
     """Steps run in the order they are planned, so a page may be shared or reused as soon as its step is planned."""
 
     def __init__(self, shape: CacheShape, *, reuse: bool = True) -> None:
-        self.page_size, self.reuse = shape.page_size, reuse
-        self.lookahead, self.margin = shape.lookahead, shape.margin
+        self.page_size = shape.page_size
+        self.reuse = reuse
+        self.lookahead = shape.lookahead
+        self.margin = shape.margin
         self.windows = list(shape.num_pages)
         self.pools = [Pool(size) for size in shape.num_pages.values()]
         # A snapshot is an idle slot, published under the hash of the page that it follows.
@@ -38,18 +43,18 @@ class CacheManager:
         # A token that still needs its logprob is computed.
         if request.sampling.prompt_logprobs is not None and request.num_scored < request.num_prompt_tokens - 1:
             limit = min(limit, request.num_scored)
-        runs, best = [0] * len(self.pools), 0  # for each pool, the cached pages in a row up to here
+        digests = []  # of the full pages that are cached
         for index in range(limit // self.page_size if self.reuse else 0):
             digest = request.page_hash(index, self.page_size)
-            runs = [run + 1 if pool.find(digest) else 0 for run, pool in zip(runs, self.pools, strict=True)]
-            if not runs[0]:
+            if not self.pools[0].find(digest):
                 break
-            end = request.num_shared = (index + 1) * self.page_size
-            if self.slots.size and not self.slots.find(digest):
-                continue
-            if all(index + 1 - run <= self._first_seen(end, w) for run, w in zip(runs, self.windows, strict=True)):
-                best = end
-        return best
+            digests.append(digest)
+        if digests:
+            request.num_shared = len(digests) * self.page_size
+        num_pages = len(digests)
+        while num_pages and not self._can_resume(digests, num_pages):
+            num_pages -= 1
+        return num_pages * self.page_size
 
     def admit(self, request: Request, step: Step, num_spare: int, start: int | None = None) -> bool:
         """Takes the hit that `match` just found, and full pages for the whole prompt, if `num_spare` then stay free.
@@ -57,10 +62,12 @@ class CacheManager:
         With `start`, it also takes what an import must fill for computing to start there.
         """
         assert request.seat is not None
-        end, start = request.num_computed // self.page_size, start or request.num_computed
+        end = request.num_computed // self.page_size  # of the hit, in pages
+        start = start or request.num_computed
         if self.slots.size and not self.slots.num_free:
             return False
-        hits, num_pages = [], self._num_pages(request.num_tokens + self.margin)
+        num_pages = self._num_pages(request.num_tokens + self.margin)
+        hits = []
         for pool, window in zip(self.pools, self.windows, strict=True):
             first = self._first_seen(start, window)
             found = [pool.find(request.page_hash(index, self.page_size)) for index in range(first, end)]
@@ -80,7 +87,8 @@ class CacheManager:
                 self.slots.release(self.slots.hold(snapshot))  # now the last to be evicted
             request.slot = self.slots.take()
             step.page_writes.append(PageWrite(len(self.pools), request.seat, 0, [request.slot]))
-            step.restores += [StateCopy(snapshot, request.slot, request.lane)] if snapshot else []
+            if snapshot:
+                step.restores.append(StateCopy(snapshot, request.slot, request.lane))
         request.num_published = end
         self._extend(request, 0, request.num_tokens + self.margin, step)
         return True
@@ -89,7 +97,9 @@ class CacheManager:
         """What a cache that has the pages before `first` lacks, to go on from position `stop`."""
         firsts = [max(first, self._first_seen(stop, window)) for window in self.windows]
         runs = [PageRun(pool, start, stop // self.page_size - start) for pool, start in enumerate(firsts)]
-        return runs + [PageRun(len(runs), 0, 1)] * bool(self.slots.size)
+        if self.slots.size:
+            runs.append(PageRun(pool=len(runs), first=0, count=1))
+        return runs
 
     def locate(self, request: Request, run: PageRun) -> PageCopy:
         pages = [*request.pages, [request.slot]][run.pool]
@@ -107,20 +117,44 @@ class CacheManager:
 
     def settle(self, request: Request, snapshots: list[StateCopy]) -> None:
         """After a step is planned: offers the pages it filled for reuse, and frees those that left a window."""
-        size = self.page_size
         num_known = min(request.num_computed, len(request.token_ids))
+        self._publish(request, num_known)
+        if request.num_computed in self._snapshot_stops(request):
+            self._snapshot(request, snapshots)
+        self._slide_windows(request, num_known)
+
+    def release(self, request: Request) -> None:
+        for pool, pages in zip(self.pools, request.pages, strict=False):
+            for page in filter(None, reversed(pages)):  # a prefix outlives its continuations
+                pool.release(page)
+        if request.slot:
+            self.slots.release(request.slot)
+        request.pages = []
+        request.slot = 0
+
+    def _publish(self, request: Request, num_known: int) -> None:
+        size = self.page_size
         num_final = max(0, min(num_known, len(request.token_ids) - self.lookahead))
         for index in range(request.num_published, num_final // size if self.reuse else 0):
+            digest = request.page_hash(index, size)
             for pool, pages in zip(self.pools, request.pages, strict=True):
                 if pages[index]:
-                    pool.publish(pages[index], request.page_hash(index, size))
+                    pool.publish(pages[index], digest)
         request.num_published = num_final // size
-        if request.num_computed in self._snapshot_stops(request) and self.slots.num_free:
-            digest = request.page_hash(request.num_computed // size - 1, size)
-            if not self.slots.find(digest):
-                self.slots.publish(snapshot := self.slots.take(), digest)
-                self.slots.release(snapshot)
-                snapshots.append(StateCopy(request.slot, snapshot, request.lane))
+
+    def _snapshot(self, request: Request, snapshots: list[StateCopy]) -> None:
+        if not self.slots.num_free:
+            return
+        digest = request.page_hash(request.num_computed // self.page_size - 1, self.page_size)
+        if self.slots.find(digest):
+            return
+        snapshot = self.slots.take()
+        self.slots.publish(snapshot, digest)
+        self.slots.release(snapshot)
+        snapshots.append(StateCopy(request.slot, snapshot, request.lane))
+
+    def _slide_windows(self, request: Request, num_known: int) -> None:
+        size = self.page_size
         for pool, window, pages in zip(self.pools, self.windows, request.pages, strict=True):
             index = self._first_seen(num_known, window) - 1
             while window and index >= 0 and pages[index]:
@@ -131,13 +165,15 @@ class CacheManager:
                 pages[index] = 0
                 index -= 1
 
-    def release(self, request: Request) -> None:
-        for pool, pages in zip(self.pools, request.pages, strict=False):
-            for page in filter(None, reversed(pages)):  # a prefix outlives its continuations
-                pool.release(page)
-        if request.slot:
-            self.slots.release(request.slot)
-        request.pages, request.slot = [], 0
+    def _can_resume(self, digests: list[bytes], num_pages: int) -> bool:
+        """Whether the recurrent snapshot and the windows that follow this many pages are cached."""
+        if self.slots.size and not self.slots.find(digests[num_pages - 1]):
+            return False
+        return all(
+            pool.find(digests[index])
+            for pool, window in zip(self.pools[1:], self.windows[1:], strict=True)
+            for index in reversed(range(self._first_seen(num_pages * self.page_size, window), num_pages))
+        )
 
     def _snapshot_stops(self, request: Request) -> tuple[int, ...]:
         """Where a later prompt is likely to part from this one: its last whole page, and where it left an earlier."""

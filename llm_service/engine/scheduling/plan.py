@@ -20,7 +20,7 @@ class Plan:
 class Sampled:
     """A step's results, by the index of the chunk."""
 
-    token_ids: dict[int, list[int]] = field(default_factory=dict)  # the accepted guesses, and one more
+    token_ids: dict[int, list[int]] = field(default_factory=dict)  # the accepted draft tokens, and one more
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)

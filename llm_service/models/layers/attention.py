@@ -45,6 +45,8 @@ def read_out(weights: Weights, shard: Shard, heads: Heads, hidden: int, *, packe
 class Attention:
     """Returns this rank's term of the output."""
 
+    leaves_own_gap = True
+
     def __init__(
         self,
         shard: Shard,
@@ -66,15 +68,26 @@ class Attention:
         self.state = PagedState(window, shard.tp.part(heads.num_kv), heads.num_kv, (heads.key_width, heads.value_width))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        window, caches, (k_scale, v_scale) = self.state.window, self.state.tensors, self.state.scales
-        qkv = self.qkv(x)
+        return self.out(self.attend(self.qkv(x), batch))
+
+    def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """[tokens, heads * value width], from the projection, which is overwritten."""
         if self.norm:
             self.norm(qkv)
-        q, k, v = (
-            part.unflatten(1, shape) for part, shape in zip(qkv.split(self.widths, -1), self.shapes, strict=True)
+        parts = qkv.split(self.widths, -1)
+        q, k, v = (part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True))
+        keys, values = self.state.tensors
+        k_scale, v_scale = self.state.scales
+        turns = batch.turns(self.frequencies)
+        slots = batch.slots[self.state.window]
+        rotate_and_store(q, k, v, turns, keys, values, slots, 1 / k_scale, self.value_factor / v_scale)
+        return batch.across_tokens(self._read_cache, q).flatten(1)
+
+    def _read_cache(self, batch: Batch, q: Tensor) -> Tensor:
+        keys, values = self.state.tensors
+        k_scale, v_scale = self.state.scales
+        window = self.state.window
+        table = batch.tables[window]
+        return paged_attention(
+            q, keys, values, table, batch.sequences, self.scale * k_scale, window, self.sinks, v_scale
         )
-        (keys, values), turns, table = caches, batch.turns(self.frequencies), batch.tables[window]
-        rotate_and_store(q, k, v, turns, keys, values, batch.slots[window], 1 / k_scale, self.value_factor / v_scale)
-        scale = self.scale * k_scale
-        mixed = paged_attention(q, keys, values, table, batch.sequences, scale, window, self.sinks, v_scale)
-        return self.out(mixed.flatten(1))

@@ -12,6 +12,9 @@ from transformers import (
 from llm_service.engine.running.sampler import sample
 from llm_service.engine.scheduling.request import Request
 from protocol.generation import Sampling, Submit
+from tests.llm_service import engines
+from tests.llm_service.models.made import prompt_of
+from tests.paths import MIMO_CHECKPOINT
 
 LOGITS = torch.randn(12, generator=torch.Generator().manual_seed(0)) * 1.5
 PROMPT = [0, 3, 3, 5]
@@ -63,3 +66,33 @@ def test_penalties_count_the_output_and_bias_adds(device):
     ]
     assert sample(logits, requests, [0] * 5).tolist() == [0, 0, 1, 2, 4]
     assert logits[0, 0] == 3
+
+
+def test_allowed_tokens_and_a_least_length_bar_the_others(device):
+    logits = torch.tensor([3.0, 2.5, 2.0, 0, 0, 0], device=device).expand(3, -1)
+    held_back = request(min_tokens=2, stop_token_ids=frozenset([0, 1]))
+    requests = [request(allowed_token_ids=frozenset([2, 4])), held_back, held_back]
+    assert sample(logits, requests, [len(PROMPT), len(PROMPT) + 1, len(PROMPT) + 2]).tolist() == [2, 2, 0]
+
+
+def test_counts_on_the_device_follow_the_output_through_preemption_and_reused_slots(device, graphs_on_cpu):
+    """Against a sampler that is given each token's whole history afresh."""
+    sampling = Sampling(24, repetition_penalty=1.5, presence_penalty=0.3, frequency_penalty=0.4)
+    submits = [Submit(str(n), prompt_of(5 + n), [], sampling) for n in range(3)]
+    engine = engines.start(MIMO_CHECKPOINT, device, max_num_seqs=2, max_num_batched_tokens=32)
+    plan = engine.scheduler.plan
+
+    def preempt_then_plan():
+        if engine.num_steps % 10 == 9 and engine.scheduler.running:
+            engine.scheduler.preempt(engine.scheduler.running[0])
+        return plan()
+
+    engine.scheduler.plan = preempt_then_plan
+    plain = engines.start(MIMO_CHECKPOINT, device, enforce_eager=True)
+    for submit, answer in zip(submits, engines.run(engine, submits), strict=True):
+        history = Request(submit, 0)
+        logits = engines.forced_logits(plain, Submit("a", submit.token_ids, [], Sampling(24)), answer.token_ids)
+        for row, token in zip(logits, answer.token_ids, strict=True):
+            assert sample(row[None], [history], [0]).item() == token
+            history.token_ids.append(token)
+    assert engine.load().num_preemptions > 2

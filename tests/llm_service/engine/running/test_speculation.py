@@ -4,9 +4,7 @@ import msgspec
 import pytest
 import torch
 
-from llm_service.engine.running import runner, speculation
 from llm_service.parallel.layout import ParallelLayout
-from llm_service.parallel.ranks import Ranks
 from protocol.errors import SetupError
 from protocol.generation import Filled, Sampling, Submit
 from tests import goldens
@@ -14,6 +12,8 @@ from tests.llm_service import drafts, engines, groups
 from tests.llm_service.engine.scheduling.test_handover import export, fills
 from tests.llm_service.models.made import VOCAB, make, prompt_of
 from tests.paths import KIMI, MIMO_CHECKPOINT
+
+pytestmark = pytest.mark.usefixtures("graphs_on_cpu")
 
 LONG = 40  # tokens, which cross MiMo's window of 16 twice
 EAGER = {"enforce_eager": True}  # a graph would hide the draft's logits from the test
@@ -34,37 +34,26 @@ def settings(with_mtp, tmp_path_factory):
     }
 
 
-@pytest.fixture(autouse=True)
-def padded_steps(monkeypatch, device):
-    """Without a GPU, steps that would be graphs are still padded as graphs are."""
-
-    class Replayed:
-        def __init__(self, most, padding, forward):
-            self.fit, self.replay = lambda count: min(most, count + 1), lambda size, packed: forward(packed, size)
-            forward(padding(most), most)
-
-    if device.type == "cpu":
-        monkeypatch.setattr(runner, "DecodeGraphs", Replayed)
-        monkeypatch.setattr(speculation, "DecodeGraphs", Replayed)
-        monkeypatch.setattr(Ranks, "can_capture", True)
-
-
 def steer(engine, answers, share_right):
     """Records the draft's own guesses after each step, then replaces them by right or wrong ones."""
-    speculator, commit, seen, rng = engine.executor.runner.speculator, engine.scheduler.commit, {}, random.Random(0)
+    speculator, start, seen, rng = engine.executor.runner.speculator, engine.executor.start, {}, random.Random(0)
     tape, count = speculator.tape, speculator.draft.num_guesses
+    engine.scheduler.governor = None  # it would stop drafts that are always wrong
 
-    def commit_and_steer(plan, sampled):
-        outputs = commit(plan, sampled)
+    def start_and_steer(plan):
+        wait = start(plan)
         for request, chunk in zip(plan.requests, plan.step.chunks, strict=True):
-            if chunk.samples and not request.finished:
-                places = [(len(request.token_ids) + ahead) % tape.shape[1] for ahead in range(count)]
-                seen[request.id, request.num_output_tokens] = tape[request.seat, places].tolist()
-                for place, token in zip(places, answers[request.id][request.num_output_tokens :], strict=False):
-                    tape.data[request.seat, place] = token if rng.random() < share_right else token ^ 1
-        return outputs
+            if chunk.samples:
+                num_known = chunk.start + len(chunk.token_ids) - chunk.num_guesses + 1
+                num_known += int(speculator.shifts[chunk.seat] + speculator.num_accepted[chunk.seat])
+                num_output = num_known - request.num_prompt_tokens
+                places = [(num_known + ahead) % tape.shape[1] for ahead in range(count)]
+                seen[request.id, num_output] = tape[chunk.seat, places].tolist()
+                for place, token in zip(places, answers[request.id][num_output:], strict=False):
+                    tape.data[chunk.seat, place] = token if rng.random() < share_right else token ^ 1
+        return wait
 
-    engine.scheduler.commit = torch.inference_mode()(commit_and_steer)
+    engine.executor.start = torch.inference_mode()(start_and_steer)
     return seen
 
 
@@ -199,6 +188,12 @@ def serve(engine, golden):
 def test_ranks_guess_together(settings):
     options = settings["kimi"][1] | {"num_speculative_tokens": 2}
     assert groups.on_every_golden(ParallelLayout(tp=2, ep=2), serve, only=["kimi"], **options)["kimi"] > 0
+
+
+def test_mtp_works_with_data_parallel_attention(reference):
+    name = next(name for name in goldens.TEXT_GOLDENS if name.startswith("mimo"))
+    layout = ParallelLayout(tp=2, dp_attention=True)
+    assert groups.on_every_golden(layout, serve, only=[name], speculative="mtp")[name] > 0
 
 
 def test_what_cannot_guess_is_refused(settings, tmp_path, device):

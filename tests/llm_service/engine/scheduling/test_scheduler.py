@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from array import array
 
 import pytest
 
+from protocol.generation import Pause
 from tests.llm_service.engine.scheduling.worlds import Model, World, request
 
 
@@ -102,3 +104,46 @@ def test_the_engine_does_not_sleep_after_a_plan_that_only_preempts():
 def test_the_scheduler_needs_no_torch():
     code = "import sys, llm_service.engine.scheduling.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_lower_priority_number_runs_first_and_is_preempted_last():
+    world = World(seats=1)
+    for name, priority in (("first", 0), ("urgent", -1), ("idle", 5), ("second", 0)):
+        submit = request(name, [1, 2, 3], stop_token_ids=frozenset())
+        submit.priority = priority
+        world.receive(submit)
+    world.finish()
+    assert list(world.outputs) == ["urgent", "first", "second", "idle"]
+
+    world, finished = World(pages=6, reuse=False), []
+    for name, priority in (("older", 1), ("urgent", 0)):
+        submit = request(name, [1], max_tokens=20, stop_token_ids=frozenset())
+        submit.priority = priority
+        world.receive(submit)
+        world.turn()
+    while len(finished) < 2:
+        finished += [output.request_id for output in world.turn().outputs if output.finish_reason]
+    assert finished == ["urgent", "older"] and world.scheduler.num_preemptions
+
+
+def test_a_paused_request_gets_no_steps_and_then_goes_on():
+    world, submit = World(), request("slow", [1, 2, 3], max_tokens=20, stop_token_ids=frozenset())
+    world.receive(submit)
+    world.turn()
+    world.receive(Pause("slow", paused=True))
+    for _ in range(5):
+        world.turn()
+    assert world.is_idle and len(world.tokens("slow")) == 1
+    world.receive(Pause("slow", paused=False))
+    world.finish()
+    assert world.tokens("slow") == Model().expected(submit)[0]
+
+
+def test_equal_tokens_at_other_rotary_positions_are_no_prefix_hit():
+    world = World()
+    for name, step in (("first", 1), ("again", 1), ("other", 2)):
+        submit = request(name, [1] * 10)
+        submit.rotary_positions = array("i", [p if p < 4 else p * step for p in range(10) for _ in range(3)]).tobytes()
+        world.receive(submit)
+        world.finish()
+    assert [outputs[0].progress.num_cached_tokens for outputs in world.outputs.values()] == [0, 8, 4]

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from llm_service.engine.engine import Engine
 from llm_service.engine.scheduling.cache import CacheManager, CacheShape
 from llm_service.engine.scheduling.plan import Sampled
@@ -71,6 +73,7 @@ class StandIn:
         self.runner = SimpleNamespace(embeddings={}, model=SimpleNamespace(sizes=SimpleNamespace(num_experts=0)))
         self.memory, self.tables, self.last_sampled = defaultdict(lambda: [0] * 2 * PAGE), {}, {}
         self.rng, self.num_tokens = random.Random(0), 0
+        self.num_accepted, self.unreported = {}, defaultdict(list)  # by slot; by request
 
     def start(self, plan):
         step, sampled = plan.step, Sampled()
@@ -87,14 +90,20 @@ class StandIn:
             self.wire += [list(self.memory[copy.lane, copy.pool, page]) for page in copy.pages]
             indices = range(len(self.wire) - len(copy.pages), len(self.wire))
             sampled.exported.append(memoryview(array("q", indices)).cast("B"))
-        return lambda: sampled
+
+        def wait():
+            for index, tokens in sampled.token_ids.items():
+                del self.unreported[plan.requests[index]][: len(tokens)]
+            return sampled
+
+        return wait
 
     def copy_states(self, copies):
         for copy in copies:
             self.memory[copy.lane, 2, copy.target] = list(self.memory[copy.lane, 2, copy.source])
 
     def compute(self, plan, sampled):
-        chunks = plan.step.chunks
+        chunks = [replace(c, start=c.start + (c.max_shift and self.num_accepted[c.seat])) for c in plan.step.chunks]
         order = [(chunk.lane, chunk.is_long) for chunk in chunks]
         inputs = embed([token for chunk in chunks for token in chunk.token_ids], plan.step.spans)
         assert order == sorted(order) and len(inputs) <= self.step_tokens
@@ -119,9 +128,10 @@ class StandIn:
                 for position in range(stop, stop + self.rng.randint(0, chunk.num_guesses)):
                     self.write(chunk, position, tokens[-1])
                     tokens.append(self.predict(chunk, position + 1))
-                self.last_sampled[chunk.seat] = tokens[-1]
+                self.last_sampled[chunk.seat], self.num_accepted[chunk.seat] = tokens[-1], len(tokens) - 1
+                self.unreported[held] += tokens
             if self.model.lookahead:
-                self.draft(chunk, held.token_ids + tokens)
+                self.draft(chunk, held.token_ids + self.unreported[held])
 
     def draft(self, chunk, known):
         """A row is the tokens that follow it. One that was written too early is short, and must be redone."""
@@ -184,7 +194,7 @@ class World:
             num_stages=stages,
         )
         self.stand_in = StandIn(model, step_tokens, [] if wire is None else wire)
-        self.engine = Engine(self.scheduler, self.stand_in, plan_ahead=ahead and not model.lookahead, num_stages=stages)
+        self.engine = Engine(self.scheduler, self.stand_in, plan_ahead=ahead, num_stages=stages)
         self.needs, self.outputs, self.is_idle = [], defaultdict(list), False
 
     def receive(self, message):

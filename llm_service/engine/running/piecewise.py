@@ -1,0 +1,113 @@
+"""Piecewise CUDA graphs, for steps that hold a prefill.
+
+What works on each token alone is replayed, padded to the next captured size. What looks across tokens depends on the
+step's sequences, and runs eagerly between the pieces, on the real tokens alone: see `Batch.across_tokens`.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from llm_service.engine.running import graphs
+from llm_service.models.layers.batch import Batch, TokenMixing
+
+T = TypeVar("T")
+
+# Beyond the last, the device takes longer over a layer than the host takes to launch it.
+_SIZES = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 1792, 2048)
+
+
+class _Gap(NamedTuple):
+    """The eager call between two pieces."""
+
+    function: TokenMixing
+    inputs: list[Tensor]
+    output: Tensor
+
+
+@dataclass
+class _Recording:
+    pieces: list[graphs.Replay] = field(default_factory=list)
+    gaps: list[_Gap] = field(default_factory=list)
+
+
+class PiecewiseGraphs(Generic[T]):
+    def __init__(
+        self, most: int, padding: Callable[[int], tuple[Tensor, Batch]], forward: Callable[[Tensor, Batch], T]
+    ) -> None:
+        """`padding(size)` makes the stream and the batch of a step that holds no request; `forward` runs them."""
+        self.most = min(most, _SIZES[-1])
+        self._sizes = [size for size in _SIZES if size < self.most] + [self.most]
+        self._forward = forward
+        self._recorder = graphs.Recorder()
+        self._recordings: dict[int, _Recording] = {}
+        self._outputs: dict[int, T] = {}
+        self._buffers: dict[tuple, Tensor] = {}  # what crosses a gap; all layers and sizes share them
+        with self._recorder.session():
+            self._stream, self._batch = padding(self.most)
+            for size in reversed(self._sizes):  # the largest first, so that the others fit in its memory
+                self._capture(size, self._warm_up(*padding(size)))
+
+    def replay(self, stream: Tensor, batch: Batch) -> T:
+        """The output has padding rows too, and is valid until the next replay."""
+        count = len(stream)
+        size = self._sizes[bisect_left(self._sizes, count)]
+        _fill(self._stream[:size], stream)
+        for name, held in self._batch.row_tensors().items():
+            _fill(held[:size], batch.row_tensors().get(name))
+        recording = self._recordings[size]
+        for piece, gap in zip(recording.pieces, recording.gaps, strict=False):
+            piece()
+            gap.output[:count] = gap.function(batch, *(x[:count] for x in gap.inputs))
+        recording.pieces[-1]()
+        return self._outputs[size]
+
+    def _warm_up(self, stream: Tensor, batch: Batch) -> list[Tensor]:
+        """Compiles the kernels. Returns the buffer for each gap's output."""
+        outputs = []
+
+        def run_gap(function: TokenMixing, inputs: tuple[Tensor, ...]) -> Tensor:
+            for place, x in enumerate(inputs):
+                self._buffer(place, x)
+            output = function(batch, *inputs)
+            outputs.append(self._buffer("output", output))
+            return output
+
+        batch.run_gap = run_gap
+        self._forward(stream, batch)
+        return outputs
+
+    def _capture(self, size: int, gap_outputs: list[Tensor]) -> None:
+        recording = self._recordings[size] = _Recording()
+        outputs: Iterator[Tensor] = iter(gap_outputs)
+
+        def leave_gap(function: TokenMixing, inputs: tuple[Tensor, ...]) -> Tensor:
+            held = [self._buffer(place, x).copy_(x) for place, x in enumerate(inputs)]
+            recording.pieces.append(self._recorder.end())
+            recording.gaps.append(_Gap(function, held, next(outputs)))
+            self._recorder.begin()
+            return recording.gaps[-1].output
+
+        batch = self._batch.first_rows(size)
+        batch.run_gap = leave_gap
+        self._recorder.begin()
+        self._outputs[size] = self._forward(self._stream[:size], batch)
+        recording.pieces.append(self._recorder.end())
+
+    def _buffer(self, role: int | str, like: Tensor) -> Tensor:
+        key = role, like.shape[1:], like.dtype
+        if key not in self._buffers:
+            self._buffers[key] = like.new_zeros(self.most, *like.shape[1:])
+        return self._buffers[key][: len(like)]
+
+
+def _fill(padded: Tensor, rows: Tensor | None) -> None:
+    """Padding rows are zeros. As a slot of the cache, that is in the page that nothing reads."""
+    count = 0 if rows is None else len(rows)
+    if rows is not None:
+        padded[:count] = rows
+    if count < len(padded):
+        padded[count:].zero_()
