@@ -49,11 +49,34 @@ FAMILIES = {
         {"vision": "encoder_service.towers.moonvit:MoonVit"},
         "modeling.loading.kimi_dialects",
     ),
+    "Qwen2_5_VLForConditionalGeneration": Family(
+        "qwen2_5_vl",
+        "llm_service.models.qwen_vl:Qwen25VlDecoder",
+        "processors.families.qwen:Qwen25VlProcessor",
+        {"vision": "encoder_service.towers.qwen_vit:Qwen25Vit"},
+        "modeling.loading.qwen_dialects",
+    ),
+    "Qwen3VLForConditionalGeneration": Family(
+        "qwen3_vl",
+        "llm_service.models.qwen_vl:Qwen3VlDecoder",
+        "processors.families.qwen:Qwen3VlProcessor",
+        {"vision": "encoder_service.towers.qwen_vit:Qwen3Vit"},
+        "modeling.loading.qwen_dialects",
+    ),
+    "Qwen3_5ForConditionalGeneration": Family(
+        "qwen3_5",
+        "llm_service.models.qwen3_5:Qwen35Decoder",
+        "processors.families.qwen:Qwen3VlProcessor",
+        {"vision": "encoder_service.towers.qwen_vit:Qwen3Vit"},
+        "modeling.loading.qwen_dialects",
+    ),
     "MiMoV2FlashForCausalLM": Family("mimo", "llm_service.models.mimo:MimoDecoder", _TEXT_ONLY),
     "MiniMaxM2ForCausalLM": Family("minimax_m2", "llm_service.models.minimax_m2:MiniMaxM2Decoder", _TEXT_ONLY),
     "MiniMaxText01ForCausalLM": Family("minimax_text", _LIGHTNING, _TEXT_ONLY),
     "MiniMaxM1ForCausalLM": Family("minimax_m1", _LIGHTNING, _TEXT_ONLY),
 }
+FAMILIES["Qwen3VLMoeForConditionalGeneration"] = FAMILIES["Qwen3VLForConditionalGeneration"]
+FAMILIES["Qwen3_5MoeForConditionalGeneration"] = FAMILIES["Qwen3_5ForConditionalGeneration"]
 # transformers' own names for the same models
 FAMILIES["Kimi_K25ForConditionalGeneration"] = FAMILIES["KimiK25ForConditionalGeneration"]
 FAMILIES["MiniMaxForCausalLM"] = FAMILIES["MiniMaxText01ForCausalLM"]

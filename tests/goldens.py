@@ -21,6 +21,7 @@ TEXT_GOLDENS = {
     "minimax-m2-tiny": {"auto": 0.062, "fp8": 0.2},
     "minimax-text-01-tiny": {"auto": 0.31, "fp8": 0.36},
 }
+QWEN_GOLDENS = ["qwen2.5-vl-tiny", "qwen3-vl-tiny", "qwen3.5-tiny"]  # there too
 
 
 @dataclass(frozen=True)
@@ -79,18 +80,25 @@ def cases(family):
             )
             for case in json.loads((MIMO / "cases.json").read_text())["cases"]
         ]
+    return media_cases(KIMI)
+
+
+@cache
+def media_cases(folder):
+    """Of Kimi's golden, or of one of `QWEN_GOLDENS`."""
+    expected = load_file(folder / "expected.safetensors")
     return [
         Case(
             case["name"],
-            KIMI,
+            folder,
             case["messages"],
             case["prompt_token_ids"],
             case["greedy_token_ids"],
             case["logprobs"],
-            tensors(family)[f"{case['name']}.logits"],
+            expected[f"{case['name']}.logits"],
             {"mm_processor_kwargs": {"alpha": "discard"}} if case["name"] == "image_alpha" else {},
         )
-        for case in json.loads((KIMI / "cases.json").read_text())
+        for case in json.loads((folder / "cases.json").read_text())
     ]
 
 

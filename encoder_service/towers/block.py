@@ -59,6 +59,7 @@ class Attention:
     after: int | None = None
     sinks: Tensor | None = None
     reordered: bool = False  # whether those distances are counted in the packing's other order
+    windowed: bool = False  # whether it stays within the packing's windows
 
     def __call__(self, x: Rows, packing: Packing, turns: Tensor | None) -> Tensor:
         heads = dense(x, self.qkv).unflatten(1, (-1, self.out.matrix.num_inputs // self.num_heads))
@@ -66,6 +67,8 @@ class Attention:
         if turns is not None:
             rotate(heads[:, :-num_kv_heads], turns)
         q, k, v = heads.split([self.num_heads, num_kv_heads, num_kv_heads], 1)
+        if self.windowed and packing.windows:
+            packing = packing.windows
         mixed = tower_attention(q, k, v, packing, self.before, self.after, self.sinks, self.reordered)
         return dense(mixed.flatten(1), self.out)
 

@@ -4,6 +4,7 @@ import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from modeling.kernels.tower_attention import Packing
 _SIZES = (*range(128, 2048, 128), *range(2048, 8192, 256), *range(8192, 16384 + 1, 512))  # rows, padded to the next
 _LEAST_COVERED = 4096
 _MAX_UNITS = 32
+_ROWS_A_WINDOW = 16  # a graph has room for windows of this many rows on average
+
+PoolSource = Callable[[], Any]  # graphs that never run at once may take their working memory from one pool
 
 
 def can_capture(x: Tensor) -> bool:
@@ -28,8 +32,9 @@ class Graphed:
     the graphs, up to its own size; anything larger runs without.
     """
 
-    def __init__(self, update: Callable[..., object]) -> None:
+    def __init__(self, update: Callable[..., object], pool: PoolSource = torch.cuda.graph_pool_handle) -> None:
         self._update = update
+        self._pool = pool
         self._buffers: list[Tensor | None] = []
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
@@ -54,7 +59,9 @@ class Graphed:
         self._buffers = [None if like is None else like.new_zeros(most, *like.shape[1:]) for like in (x, *others)]
         self._update(*self._buffers)  # compiles
         gc.collect()  # a dead graph that was collected during a capture would end it
-        graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), _capture_stream(torch.cuda.current_stream(x.device))
+        graphs = {}
+        pool = self._pool()
+        stream = _capture_stream(torch.cuda.current_stream(x.device))
         for size in _SIZES[_SIZES.index(most) :: -1]:  # the largest first, so that the others fit in its memory
             graphs[size] = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graphs[size], pool, stream, capture_error_mode="thread_local"):
@@ -78,15 +85,31 @@ def _padded(num_rows: int) -> int:
 class Stack:
     """`run_blocks` from graphs. Padding rows belong to no unit, so attention never reads them."""
 
-    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+    def __init__(
+        self, blocks: Sequence[Block], device: torch.device, pool: PoolSource = torch.cuda.graph_pool_handle
+    ) -> None:
         self.blocks = blocks
         self._starts = starts = torch.zeros(_MAX_UNITS + 1, dtype=torch.int32, device=device)
-        self._run = Graphed(lambda x, order, turns: run_blocks(blocks, x, Packing((), starts, order), turns))
+        self._window_starts = window_starts = starts.new_zeros(_max_windows(_SIZES[-1]) + 1)
+
+        def update(x: Tensor, order: Tensor | None, turns: Tensor | None) -> None:
+            windows = Packing((), window_starts[: _max_windows(len(x)) + 1])
+            run_blocks(blocks, x, Packing((), starts, order, windows), turns)
+
+        self._run = Graphed(update, pool)
 
     def __call__(self, x: Tensor, packing: Packing, turns: Tensor | None = None) -> Tensor:
-        if not self.blocks or not can_capture(x) or len(packing.lengths) > _MAX_UNITS:
+        windows = packing.windows
+        fits = len(packing.lengths) <= _MAX_UNITS and not (windows and len(windows.lengths) > _max_windows(len(x)))
+        if not (self.blocks and can_capture(x) and fits):
             return run_blocks(self.blocks, x, packing, turns)
         self._run.capture(x, packing.order, turns)  # while `_starts` names no row, for the buffers may have fewer
         with torch.inference_mode():
             self._starts.fill_(len(x))[: len(packing.starts)] = packing.starts
+            if windows:
+                self._window_starts.fill_(len(x))[: len(windows.starts)] = windows.starts
         return self._run(x, packing.order, turns)
+
+
+def _max_windows(num_rows: int) -> int:
+    return min(num_rows, _SIZES[-1]) // _ROWS_A_WINDOW

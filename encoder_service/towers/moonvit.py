@@ -82,8 +82,7 @@ class MoonVit:
             F.interpolate(identity, (new, identity.shape[-1]), mode="bicubic")[0, 0]
             for identity, new in zip(self.identities, (rows, columns), strict=True)
         )
-        grid, cell = across @ torch.tensordot(down, self.table, 1), self.patcher.cell
-        return grid.reshape(rows // cell, cell, columns // cell, cell, -1).transpose(1, 2).flatten(0, 3)
+        return self.patcher.by_cell(across @ torch.tensordot(down, self.table, 1))
 
 
 def _block(weights: Weights, config: Config) -> Block:

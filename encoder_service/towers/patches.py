@@ -35,6 +35,11 @@ class Patcher:
         cells = np.indices((num_rows, num_columns)).reshape(2, -1, self.cell, num_columns // self.cell, self.cell)
         return cells.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
 
+    def by_cell(self, grid: Tensor) -> Tensor:
+        """[rows, columns, width] to [patches, width]."""
+        cells = grid.unflatten(1, (-1, self.cell)).unflatten(0, (-1, self.cell))
+        return cells.transpose(1, 2).flatten(0, 3)
+
     def blank(self, num_patches: int, num_frames: int = 1) -> Pixels:
         side = self.size * self.cell * int(np.ceil(num_patches**0.5 / self.cell))
         return Pixels(np.zeros((num_frames, side, side, 3), np.uint8), side, side)

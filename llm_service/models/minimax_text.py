@@ -58,7 +58,7 @@ class ScaledBlock(Block):
 
     def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
         x = self.first_norm(residual) if x is None else self.first_norm.add(x, residual)
-        x = self._scale(self.tp.sum(self.attention(x, batch)), x, residual, *self.first_factors)
+        x = self._scale(self.tp.sum(self.mix(x, batch)), x, residual, *self.first_factors)
         x = self.second_norm.add(x, residual)
         return self._scale(self.feed(x, batch), x, residual, *self.second_factors)
 

@@ -19,6 +19,7 @@ class Packing:
     lengths: tuple[int, ...]
     starts: Tensor  # int32 [sequences + 1]
     order: Tensor | None = None  # int32 [tokens]: the row at each place of a second order, within its own sequence
+    windows: "Packing | None" = None  # the same rows, cut finer
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, order: Tensor | None = None) -> "Packing":

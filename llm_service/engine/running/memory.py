@@ -62,7 +62,8 @@ def allocate(states: Sequence[State], shape: CacheShape, dtype: torch.dtype, dev
     for state in states:
         num_heads = state.heads.stop - state.heads.start
         if isinstance(state, RecurrentState):
-            state.tensors = (zeros((shape.num_slots + 1, num_heads, state.width, state.width), torch.float32, device),)
+            slots = (shape.num_slots + 1, num_heads)
+            state.tensors = tuple(zeros((*slots, *part.shape), part.dtype, device) for part in state.parts)
         else:
             pages = (shape.num_pages[state.window] + 1, shape.page_size, num_heads)
             state.tensors = tuple(zeros((*pages, width), dtype, device) for width in state.widths)

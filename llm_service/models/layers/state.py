@@ -1,6 +1,8 @@
 """What layers keep between steps: KV pages, or a recurrent state."""
 
 from dataclasses import dataclass
+from math import prod
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,18 +30,33 @@ class PagedState:
         return (self.heads.stop - self.heads.start) * sum(self.widths) * dtype.itemsize
 
 
+class Part(NamedTuple):
+    """What one head keeps in one of a recurrent state's tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+
 @dataclass
 class RecurrentState:
-    """A fixed amount for each request, whatever its length. Its one tensor is float32 [slots, heads, width, width]."""
+    """A fixed amount for each request, whatever its length: one tensor [slots, heads, ...] for each of `parts`."""
 
     heads: slice
     num_heads: int
     width: int
     tensors: tuple[Tensor, ...] = ()
+    num_draft_tokens: int = 0  # how many tokens the layer must be able to take back; set before the cache is sized
+
+    can_undo: ClassVar[bool] = False
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part((self.width, self.width)),)
 
     @property
     def bytes_per_slot(self) -> int:
-        return (self.heads.stop - self.heads.start) * self.width**2 * 4
+        head_bytes = sum(prod(part.shape) * part.dtype.itemsize for part in self.parts)
+        return (self.heads.stop - self.heads.start) * head_bytes
 
 
 State = PagedState | RecurrentState

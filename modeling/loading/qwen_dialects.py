@@ -1,0 +1,69 @@
+"""Qwen's models as their publisher, transformers and quantisers store them, translated to one set of keys and names.
+
+Stacked experts are shown as separate matrices, which is how the quantised releases store them.
+"""
+
+import re
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from modeling.loading.checkpoint import Checkpoint, Config
+
+_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
+_PIECES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def translate_config(config: Config) -> Config:
+    """Always with a `text_config`, which the publisher's Qwen2.5-VL lacks."""
+    text = config.get("text_config") or {key: value for key, value in config.items() if key != "vision_config"}
+    if _is_qwen2_5(config):
+        text = {key: value for key, value in text.items() if key != "attention_bias"}  # MiMo-VL's; it always has one
+    tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
+    return config | {"text_config": text, "tie_word_embeddings": tied}
+
+
+def read_media_settings(checkpoint: Checkpoint) -> tuple[Config, Config]:
+    """The image processor's, and the video processor's if there is one. transformers 5 saves both in one file."""
+    both = checkpoint.json("processor_config.json", optional=True)
+    image = both.get("image_processor") or checkpoint.json("preprocessor_config.json")
+    video = both.get("video_processor") or checkpoint.json("video_preprocessor_config.json", optional=True)
+    return _with_areas(image), _with_areas(video)
+
+
+def translate_tensors(names: Collection[str], config: Config) -> dict[str, Any]:
+    """Each name that the models ask for, with the stored tensors that it is made from, and how."""
+    views: dict[str, Any] = {}
+    text = config["text_config"]
+    for stored in names:
+        if stack := _STACK.fullmatch(stored):
+            experts, kind, scale = stack.groups("")
+            sources = stored, f"{experts}.gate_up_proj", f"{experts}.down_proj"
+            for expert in range(text["num_experts"]):
+                for index, piece in enumerate(_PIECES[kind]):
+                    cut = partial(_cut, text["hidden_size"], expert, index, len(_PIECES[kind]))
+                    views[f"{experts}.{expert}.{piece}.weight{scale}"] = sources, cut
+        elif _is_qwen2_5(config):  # transformers has since moved its parts to where the later families keep them
+            name = stored.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
+            views[name] = (stored,), None
+        else:
+            views[stored] = (stored,), None
+    return views
+
+
+def _is_qwen2_5(config: Config) -> bool:
+    return config["architectures"][0].startswith("Qwen2_5")
+
+
+def _with_areas(settings: Config) -> Config:
+    """`size` holds areas, despite its keys' names, and the older keys win over it."""
+    size = settings.get("size") or {}
+    areas = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
+    return {key: value for part in (areas, size, settings) for key, value in part.items() if value is not None}
+
+
+def _cut(hidden: int, expert: int, index: int, count: int, stack: Any, gate_up: Any, down: Any) -> Any:
+    """Qwen3-VL stores [experts, in, out], and Qwen3.5 [experts, out, in]. One stack may be square, but not both."""
+    is_transposed = gate_up.shape[1] == hidden == down.shape[2]
+    matrix = stack[expert : expert + 1].flatten(0, 1)
+    return (matrix.T if is_transposed else matrix).tensor_split(count)[index]
