@@ -33,3 +33,4 @@ class Samples:
 
     values: NDArray[np.float32]
     padded_ending: bool = False  # MiMo: the short last segment of a longer clip
+    language: str | None = None  # speech: the ISO 639 code, if the client named one

@@ -9,7 +9,8 @@ import msgspec
 
 from protocol.errors import SetupError
 
-Alpha = Literal["white", "discard"]
+Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+Alpha = Literal["white", "discard"] | tuple[Level, Level, Level]  # or the RGB colour that transparency is laid on
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class MediaLimits:
         tuple[str, ...], "A non-public address or network that media URLs may reach, such as 10.0.0.0/8."
     ] = ()
     allowed_local_media_path: Annotated[str | None, "A folder whose files may be named by file: URLs."] = None
+    max_document_pages: Annotated[int, "The most pages in a PDF or a TIFF."] = 500
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -54,3 +56,5 @@ class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_pixels: int | None = None
     use_audio_in_video: bool | None = None
     alpha: Alpha = "white"
+    num_frames: int | None = None  # that many, evenly spread; -1 is all
+    do_sample_frames: bool | None = None  # False takes every frame

@@ -12,8 +12,8 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
 
 from processors.media.colour import is_standard, to_standard
-from processors.media.container import decoding
-from processors.media.image import check_size, to_rgb, turn_upright
+from processors.media.container import Player, decoding, make_packet
+from processors.media.image import check_size, decode_image, to_rgb, turn_upright
 from processors.media.recipes import Size
 from processors.options import Alpha, MediaLimits
 from protocol.units import MediaError
@@ -23,6 +23,7 @@ CODECS = frozenset(
     | {"h263", "flv", "theora", "wmv1", "wmv2", "wmv3", "vc1", "msmpeg4", "msmpeg4v2", "dnxhd", "ffv1", "png"}
     | {"rawvideo", "v210", "huffyuv", "ffvhuff", "utvideo", "qtrle", "dvvideo"}
 )
+IMAGES = "images"  # in place of a codec, where each packet is an image file
 PASSED_BYTES = 128 << 20  # of frames that a reader holds for units that come out of order
 
 
@@ -67,7 +68,8 @@ class ClipReader:
         check_codec(track.codec)
         check_size(track.coded_size, limits)
         check_size(track.size, limits)
-        self._limits, self._accelerator = limits, accelerator
+        self._limits = limits
+        self._accelerator = accelerator
         self._lock = threading.Lock()
         self._frames: Iterator[tuple[int, av.VideoFrame]] = iter(())
         self._current: tuple[int, av.VideoFrame] | None = None  # the last that `_frames` gave
@@ -123,7 +125,7 @@ class ClipReader:
 
 
 def check_codec(name: str) -> None:
-    if name not in CODECS:
+    if name not in CODECS and name != IMAGES:
         raise MediaError("The video's codec is not supported. H.264, HEVC, VP8, VP9 and AV1 are.")
 
 
@@ -131,27 +133,37 @@ def _decode_clip(
     clip: Clip, start: int, limits: MediaLimits, accelerator: Accelerator | None
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """The frame on screen at each wanted time, from the run that holds `start`."""
+    pending: deque[int] = deque()
+    shown = None
     for run in clip.runs:
         if not run.wanted or run.wanted[-1] < start:
             continue
-        pending, shown = deque(run.wanted), None
+        pending += run.wanted
+        is_first = True  # of its run, whose first wanted time it serves even if it comes late
         for frame in (accelerator and accelerator(clip.track, run)) or _decode_run(clip.track, run, limits):
-            if frame.is_corrupt:
-                raise MediaError("The video is damaged.")
-            frame.colorspace, frame.color_range = clip.track.colorspace, clip.track.color_range
-            # Some packets show nothing new (hidden references, second fields), and leave the last frame on screen.
+            frame.colorspace = clip.track.colorspace
+            frame.color_range = clip.track.color_range
+            # Some packets show nothing new (hidden references, second fields, damage), and leave the last on screen.
             while pending and frame.pts is not None and pending[0] <= frame.pts:
                 time = pending.popleft()
-                yield time, frame if time == frame.pts or shown is None else shown
+                yield time, frame if time == frame.pts or is_first or shown is None else shown
             shown = frame
-        if shown is None:
-            raise MediaError("The video is damaged.")
-        for time in pending:
-            yield time, shown
+            is_first = False
+        while pending and shown is not None:
+            yield pending.popleft(), shown
+    if pending:
+        raise MediaError("The video is damaged where a frame is taken from it.")
 
 
 def _decode_run(track: Track, run: Run, limits: MediaLimits) -> Iterator[av.VideoFrame]:
-    return decode_packets(open_decoder(track, limits), track, run)
+    if track.codec != IMAGES:
+        decoder = open_decoder(track, limits)
+        yield from Player(decoder).play(_feed(decoder, track, run))
+        return
+    for time, data in run.packets:
+        frame = av.VideoFrame.from_ndarray(np.asarray(decode_image(bytes(data), "white", limits)), "rgb24")
+        frame.pts = time
+        yield frame
 
 
 def open_decoder(track: Track, limits: MediaLimits, hardware: HWAccel | None = None) -> av.VideoCodecContext:
@@ -170,17 +182,20 @@ def open_decoder(track: Track, limits: MediaLimits, hardware: HWAccel | None = N
 
 
 def decode_packets(decoder: av.VideoCodecContext, track: Track, run: Run) -> Iterator[av.VideoFrame]:
+    """Raises at the first bad packet."""
+    for packet in _feed(decoder, track, run):
+        yield from decoder.decode(packet)
+    yield from decoder.decode(None)
+
+
+def _feed(decoder: av.VideoCodecContext, track: Track, run: Run) -> Iterator[av.Packet]:
     wanted = set(run.wanted)
     for time, data in run.packets:
         if track.codec == "h264":  # where it is safe to skip the frames that no other refers to
             if time not in wanted and _is_disposable(data, track.extradata):
                 continue  # the decoder would skip it too, but each call gives up the GIL and must win it back
             decoder.skip_frame = "DEFAULT" if time in wanted else "NONREF"
-        packet = av.Packet(len(data))  # allocated with the padding that decoders read into
-        packet.update(data)  # type: ignore[arg-type]
-        packet.pts = time
-        yield from decoder.decode(packet)
-    yield from decoder.decode(None)
+        yield make_packet(data, time)
 
 
 def _is_disposable(packet: memoryview, extradata: bytes) -> bool:

@@ -22,6 +22,14 @@ def is_standard(primaries: int, transfer: int) -> bool:
     return primaries not in TO_SRGB and transfer not in (PQ, HLG)
 
 
+def from_gamma(image: Image.Image, gamma: float) -> Image.Image:
+    """An RGB image whose values are light to the power of `gamma`. The usual 1/2.2 stands for sRGB itself."""
+    if not 0.01 < gamma < 100 or abs(gamma * 2.2 - 1) < 0.05:
+        return image
+    levels = 255 * _from_light(np.linspace(0, 1, 256) ** (1 / gamma))
+    return image.point(levels.round().astype(int).tolist() * 3)
+
+
 def to_standard(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
     """`image` is RGB or RGBA."""
     if is_standard(primaries, transfer):
@@ -35,8 +43,11 @@ def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
     light = (_to_light(signal, transfer) @ np.transpose(TO_SRGB.get(primaries, np.eye(3)))).clip(0)
     if transfer:  # channel by channel, so that highlights fade to white
         light = np.where(light < KNEE, light, KNEE + (1 - KNEE) * np.tanh((light - KNEE) / (1 - KNEE)))
-    shown = np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-    return ImageFilter.Color3DLUT(STEPS, shown.clip(0, 1).astype(np.float32))
+    return ImageFilter.Color3DLUT(STEPS, _from_light(light).clip(0, 1).astype(np.float32))
+
+
+def _from_light(light: Light) -> Light:
+    return np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
 
 
 def _to_light(signal: Light, transfer: int) -> Light:

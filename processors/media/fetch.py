@@ -1,20 +1,23 @@
 """Gets the bytes that a media URL names: inline, from a public host, or from an allowed folder."""
 
 import asyncio
+import base64
 import binascii
 import io
 import ipaddress
 import socket
 import ssl
 import threading
+import zlib
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import httpcore
 import httpx
 
+from processors.media.frames import join_frames
 from processors.options import MediaLimits
 from protocol.units import MediaError
 
@@ -26,6 +29,8 @@ URL_SAFE = bytes.maketrans(b"-_", b"+/")
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 INLINE_BYTES = 1 << 16  # a data URL this short decodes faster than a thread wakes
 SLICE = 1 << 20  # letters of base64 at a time, so that none is copied whole and other threads get their turn
+DEFLATED_SLICE = 1 << 12  # bytes inflated at a time: they grow at most a thousandfold
+FRAMES_URL = "data:video/jpeg;base64,"  # followed by images, with commas between them
 CONNECT_SECONDS = 5  # for each address of a host but its last
 
 
@@ -132,6 +137,8 @@ class Fetcher:
         except TimeoutError:
             seconds = self._limits.media_fetch_timeout
             raise MediaError(f"The download took more than {seconds:g} seconds (--media-fetch-timeout).") from None
+        except zlib.error:
+            raise MediaError("The URL's host sent compressed data that is damaged or cut short.") from None
         except (httpx.InvalidURL, UnicodeError):
             raise MediaError("The URL is not valid.") from None
         except (OSError, httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException) as error:
@@ -147,6 +154,13 @@ class Fetcher:
             raise MediaError(f"The file is larger than {self._limits.max_media_bytes:,} bytes (--max-media-bytes).")
 
     def _inline(self, url: str) -> bytes:
+        if url[: len(FRAMES_URL)].lower() == FRAMES_URL:
+            frames = url[len(FRAMES_URL) :].rstrip(",").split(",", self._limits.max_video_frames)
+            if len(frames) > (most := self._limits.max_video_frames):
+                raise MediaError(f"The frames are over the limit of {most} (--max-video-frames).")
+            data = join_frames([decode_base64(unquote(frame)) for frame in frames])
+            self._check_size(len(data))
+            return data
         # The last comma, since a parameter can hold one (`;codecs=vp8,opus`) and base64 cannot.
         start = url.rfind(",", 0, 1024) + 1
         if "base64" not in (parameter.strip(" ,") for parameter in url[:start].lower().split(";")[1:]):
@@ -173,11 +187,19 @@ class Fetcher:
         raise MediaError("The URL names no readable file in the allowed folder.")
 
     async def _download(self, url: httpx.URL, allowance: Allowance) -> bytes:
-        for _ in range(self._limits.media_fetch_redirects + 1):
+        logins: dict[tuple[str, bytes], bytes] = {}  # by origin, so that no redirect takes a password elsewhere
+        for _hop in range(self._limits.media_fetch_redirects + 1):
             if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
                 raise MediaError("The URL, or one that it redirects to, is not a valid http or https URL.")
             target = httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
-            async with self._pool.stream("GET", target, headers=[(b"Host", url.netloc), *HEADERS]) as response:
+            origin = (url.scheme, url.netloc)
+            if url.userinfo:
+                user, _, password = url.userinfo.partition(b":")
+                logins[origin] = base64.b64encode(unquote_to_bytes(user + b":" + password))
+            sent = [(b"Host", url.netloc), *HEADERS]
+            if origin in logins:
+                sent.append((b"Authorization", b"Basic " + logins[origin]))
+            async with self._pool.stream("GET", target, headers=sent) as response:
                 headers = httpx.Headers(response.headers)
                 if response.status in REDIRECTS and "location" in headers:
                     url = url.join(headers["location"])
@@ -190,5 +212,27 @@ class Fetcher:
                 async for chunk in response.aiter_stream():
                     allowance.take(body.write(chunk))
                     self._check_size(body.tell())
-                return body.getvalue()
+            # Object stores send a file as it was stored, whatever encoding was asked for.
+            encodings = headers.get_list("content-encoding", split_commas=True)
+            encodings = [encoding.lower() for encoding in encodings]
+            if unread := {"br", "zstd", "compress"}.intersection(encodings):
+                raise MediaError(f"The URL's host sent the file compressed with {min(unread)}, which is not read.")
+            if {"gzip", "x-gzip", "deflate"}.intersection(encodings):
+                return await self._inflate(body.getvalue(), allowance)
+            return body.getvalue()
         raise MediaError("The URL redirects too many times (--media-fetch-redirects).")
+
+    async def _inflate(self, deflated: bytes, allowance: Allowance) -> bytes:
+        body = io.BytesIO()
+        position = 0
+        while position < len(deflated):  # gzip may have several members
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with gzip's header or zlib's
+            while not inflater.eof:
+                piece = deflated[position : position + DEFLATED_SLICE]
+                if not piece:
+                    raise zlib.error
+                allowance.take(body.write(inflater.decompress(piece)))
+                self._check_size(body.tell())
+                position += len(piece) - len(inflater.unused_data)
+                await asyncio.sleep(0)
+        return body.getvalue()

@@ -1,26 +1,20 @@
 """Still images, as a viewer shows them: upright, in 8-bit sRGB, with nothing transparent."""
 
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-import pillow_heif
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms
 
-from processors.media.colour import to_standard
+from processors.media.colour import from_gamma, to_standard
+from processors.media.image_files import lacks_only_end_marker, open_file
 from processors.media.recipes import Size
 from processors.options import Alpha, MediaLimits
 from protocol.units import MediaError
 
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-Image.MAX_IMAGE_PIXELS = None  # `check_size` applies the server's own limit
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # damaged metadata is no news for the log
-
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-NOT_AN_IMAGE = "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF image, or it is cut short."
 MAX_SIDE = 65_535  # as in JPEG. Resizing takes memory by the side, however thin the picture is.
+WHITE_IS_ZERO = 0  # among TIFF's photometric interpretations
 TURNS = {  # by EXIF orientation; from 5 on they swap the sides
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,14 +28,19 @@ TURNS = {  # by EXIF orientation; from 5 on they swap the sides
 
 def probe_image(data: bytes, limits: MediaLimits) -> Size:
     """The upright size, from the header alone."""
-    with _open(data, limits) as image:
+    with open_image(data, limits) as image:
         return upright_size(image.size, _orientation(image))
 
 
-def decode_image(data: bytes, alpha: Alpha, limits: MediaLimits) -> Image.Image:
-    with _open(data, limits) as image:
+def decode_image(data: bytes, alpha: Alpha, limits: MediaLimits, page: int = 0) -> Image.Image:
+    with open_image(data, limits, page) as image:
         orientation = _orientation(image)  # before loading, which can find metadata that the probe did not see
-        image.load()
+        try:
+            image.load()
+        except OSError:
+            if not lacks_only_end_marker(data, image):
+                raise
+            return decode_image(data + b"\xff\xd9", alpha, limits)
         return turn_upright(to_rgb(image, alpha), orientation)
 
 
@@ -49,8 +48,9 @@ def probe_plain_jpeg(data: bytes, limits: MediaLimits) -> tuple[Size, int] | Non
     """The upright size and orientation of a whole baseline JPEG in sRGB, which any decoder reads alike; else None."""
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None
-    with _open(data, limits) as image:
-        info, orientation = image.info, _orientation(image)
+    with open_image(data, limits) as image:
+        info = image.info
+        orientation = _orientation(image)
         components = [layer[:3] for layer in getattr(image, "layer", ())]  # each one's number and sampling
         is_ycc = components in ([(1, *luma), (2, 1, 1), (3, 1, 1)] for luma in ((1, 1), (2, 1), (2, 2)))
         if not is_ycc or info.get("adobe_transform", 1) != 1 or info.get("progressive"):
@@ -82,35 +82,42 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def to_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
-    profile, codes = image.info.get("icc_profile"), image.info.get("nclx_profile")
+    profile = image.info.get("icc_profile")
+    codes = image.info.get("nclx_profile")
+    gamma = None if "srgb" in image.info else image.info.get("gamma")
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     opacity = None
     if image.has_transparency_data:
         grey = image.mode in ("L", "LA")
         image = image.convert("LA" if grey else "RGBA")
-        opacity, image = image.getchannel("A"), image.convert("L" if grey else "RGB")
+        opacity = image.getchannel("A")
+        image = image.convert("L" if grey else "RGB")
     if profile:
         image = _to_srgb(image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB"), profile)
     if image.mode != "RGB":
         image = image.convert("RGB")
     if codes and not profile:
         image = to_standard(image, codes["color_primaries"], codes["transfer_characteristics"])
+    elif gamma and not profile:
+        image = from_gamma(image, gamma)
     if opacity is None or alpha == "discard":
         return image
-    return Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
+    return Image.composite(image, Image.new("RGB", image.size, alpha), opacity)
 
 
 @contextmanager
-def _open(data: bytes, limits: MediaLimits) -> Iterator[Image.Image]:
+def open_image(data: bytes, limits: MediaLimits, page: int = 0) -> Iterator[Image.Image]:
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = open_file(data)
+        if page:
+            image.seek(page)
         check_size(image.size, limits)
+        # Pillow would take an orientation from XMP. Browsers do not, and editors leave a stale one there.
+        image.info.pop("xmp", None)
         yield image
     except (MediaError, MemoryError):
         raise
-    except UnidentifiedImageError:
-        raise MediaError(NOT_AN_IMAGE) from None
     except Exception as error:  # Pillow's readers raise many kinds of error on damaged files
         raise MediaError("The image is damaged or cut short.") from error
 
@@ -119,9 +126,9 @@ def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
     with suppress(Exception):  # viewers show a picture whose metadata is damaged
-        # The base class reads only the header, where PNG's own method would decode the picture.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-        if orientation in TURNS:
+        exif = Image.Exif()
+        exif.load(image.info.get("exif", b""))
+        if (orientation := exif.get(ExifTags.Base.Orientation)) in TURNS:
             return int(orientation)
     return 1
 
@@ -130,8 +137,15 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scales deep grey, which Pillow would clip. Floats and 32-bit integers do not state their range."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0)
     peak = float(values.max())
-    white = 65535 if image.mode.startswith("I;16") else next((n for n in (1, 255, 65535) if peak <= n), peak)
-    grey = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+    if image.mode == "F":  # filters overshoot white, and sensors have hot pixels
+        peak = min(peak, float(np.percentile(values, 99.9)) / 2) or peak
+    white = next((level for level in (1, 255, 65535) if peak <= level), float(values.max()))
+    if image.mode.startswith("I;16"):
+        white = 65535
+    levels = (values * (255 / white)).clip(0, 255).round().astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
+        levels = 255 - levels  # as Pillow does itself up to 8 bits
+    grey = Image.fromarray(levels)
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey

@@ -1,10 +1,9 @@
 """Finds a video's frames by demuxing it, and cuts it into clips. Only the first frame is decoded."""
 
 import math
-import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import av
@@ -13,9 +12,20 @@ import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
 
-from processors.media.clip import Clip, Run, Track, check_codec
-from processors.media.container import open_container, read_packets, surely_longer
-from processors.media.image import check_size, upright_size
+from processors.media.clip import IMAGES, Clip, Run, Track, check_codec
+from processors.media.container import (
+    JOINED,
+    LONGEST_BROADCAST_GAP,
+    Player,
+    is_broadcast,
+    open_container,
+    packet_contents,
+    read_packets,
+    surely_longer,
+)
+from processors.media.frames import FrameList, split_frames
+from processors.media.image import check_size, probe_image, upright_size
+from processors.media.keyframes import is_false_start
 from processors.media.recipes import Size
 from processors.options import MediaLimits
 from protocol.units import MediaError
@@ -23,6 +33,8 @@ from protocol.units import MediaError
 ROUNDING = 0.001  # seconds: WebM rounds its timestamps to this
 MAX_RATE = 240  # frames a second over the longest video allowed: bounds the number of packets
 SPARSE_RATE = 10  # the timeline of a video with few, uneven frames is at most this fine
+REORDERING = 0.5  # seconds: a keyframe that goes back further begins another file
+UNSPECIFIED = 2  # among the colour codes of ITU-T H.273
 ORIENTATIONS = {  # the signs in the upper left of a display matrix, to the EXIF orientation
     (-1, 0, 0, 1): 2,
     (-1, 0, 0, -1): 3,
@@ -49,10 +61,16 @@ class Video:
     packets: list[tuple[int, memoryview]]
     frames: list[Frame]
     rate: float
+    start: float = 0.0  # the first frame's time in the file, in seconds
 
     @property
     def size(self) -> Size:
         return upright_size(self.track.size, self.track.orientation)
+
+    def held_until(self, seconds: float) -> "Video":
+        """The video with its last frame left on screen, as a player leaves it while the sound goes on."""
+        num_missing = math.ceil(seconds * self.rate) - len(self.frames)
+        return replace(self, frames=self.frames + self.frames[-1:] * num_missing)
 
     def cut(self, groups: Sequence[Sequence[int]]) -> Iterator[tuple[bytes, list[tuple[int, ...]]]]:
         """Clips for groups of ascending frame indices, in order, each with the timestamps of the groups in it.
@@ -75,30 +93,26 @@ class Video:
 
 
 def probe_video(data: bytes, limits: MediaLimits) -> Video:
+    if frame_list := split_frames(data):
+        return _probe_frames(frame_list, limits)
     with open_container(data, "video", limits.max_image_pixels) as container:
         stream = _main_stream(container, limits)
         if surely_longer(data, stream, limits.max_video_seconds, limits.max_image_pixels):
             _check_length(math.inf, limits)
-        tick, is_gif = float(stream.time_base or 0), stream.codec_context.name == "gif"
+        tick = float(stream.time_base or 0)
+        player = Player(stream.codec_context)
         packets: list[tuple[int, memoryview]] = []
         keyframes: list[int] = []
         shown: dict[int, Frame] = {}
-        track, end = None, (-math.inf, 0)  # the last frame's timestamp and duration
-        following = shift = 0
-        for packet in read_packets(container, stream):
-            stated = packet.dts if packet.pts is None else packet.pts
-            time = following if stated is None else stated + shift
-            if packet.is_keyframe and not (keyframes and is_gif):  # a GIF's frames are drawn over one another
-                if keyframes and time <= packets[keyframes[-1]][0] and container.format.name.startswith("mpeg"):
-                    # Broadcast streams are joined end to end, each with a clock of its own.
-                    shift, time = shift + following - time, following
-                if not (keyframes and _is_predicted(packet, stream.codec_context)):
-                    keyframes.append(len(packets))
-            following = max(following, time + (packet.duration or 1))
+        track = None
+        end = (-math.inf, 0)  # the last frame's timestamp and duration
+        for time, packet in _timed_packets(container, stream):
+            if packet.is_keyframe and not (keyframes and is_false_start(packet, stream.codec_context)):
+                keyframes.append(len(packets))
             if not keyframes:
                 continue
-            packets.append((time, _contents(packet, data)))
-            if track is None and (decoded := stream.decode(packet)):
+            packets.append((time, packet_contents(packet, data)))
+            if track is None and (decoded := player.decode(packet)):
                 track = _describe(stream, decoded[0], limits)
             # In an open group of pictures, a frame shown before its keyframe also needs the group before.
             first = next((key for key in keyframes[:-3:-1] if packets[key][0] <= time), None)
@@ -107,7 +121,7 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
                 end = max(end, (time, packet.duration or 0))
                 _check_length((time - next(iter(shown))) * tick, limits)
             _check_length(len(packets) / MAX_RATE - 1, limits)
-        if track is None and packets and (decoded := stream.decode(None)):
+        if track is None and packets and (decoded := player.decode(None)):
             track = _describe(stream, decoded[0], limits)
         if track is None or not shown or not tick:
             raise MediaError("The video has no frames that can be shown.")
@@ -117,41 +131,75 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
     starts = [(frame.time - frames[0].time) * tick for frame in frames]
     duration = starts[-1] + (end[1] * tick or starts[-1] / max(1, len(starts) - 1) or 1 / 30)
     _check_length(duration, limits)
+    indices, rate = _even_timeline(starts, duration, stated_rates)
+    return Video(track, packets, [frames[index] for index in indices], rate, start=frames[0].time * tick)
+
+
+def has_sound(data: bytes, limits: MediaLimits) -> bool:
+    if split_frames(data):
+        return False
+    with open_container(data, "video", limits.max_image_pixels) as container:
+        return bool(container.streams.audio)
+
+
+def _probe_frames(frame_list: FrameList, limits: MediaLimits) -> Video:
+    images = frame_list.images
+    if len(images) > limits.max_video_frames:
+        raise MediaError(f"{len(images)} frames are over the limit of {limits.max_video_frames} (--max-video-frames).")
+    _check_length(len(images) / frame_list.rate, limits)
+    size = probe_image(bytes(images[0]), limits)
+    track = Track(
+        codec=IMAGES,
+        extradata=b"",
+        tag="",
+        reorder_depth=0,
+        coded_size=size,
+        size=size,
+        orientation=1,
+        colorspace=UNSPECIFIED,
+        color_range=0,
+        primaries=UNSPECIFIED,
+        transfer=UNSPECIFIED,
+        pixel_format="rgb24",
+        bits_per_pixel=24,
+    )
+    frames = [Frame(time=index, first=index, last=index) for index in range(len(images))]
+    return Video(track, list(enumerate(images)), frames, frame_list.rate)
+
+
+def _timed_packets(container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[int, av.Packet]]:
+    """Each with the time at which it shows, in ticks. Where a broadcast changes its clock, the times go on."""
+    tick = float(stream.time_base or 0)
+    following = 0
+    shift = 0
+    keyframe_time = None
+    for packet in read_packets(container, stream):
+        stated = packet.dts if packet.pts is None else packet.pts
+        time = following if stated is None else stated + shift
+        if packet.is_keyframe and not packet.is_discard:
+            goes_back = keyframe_time is not None and time <= keyframe_time
+            leaps = keyframe_time is not None and (time - following) * tick > LONGEST_BROADCAST_GAP
+            if is_broadcast(stream) and (goes_back or leaps):
+                shift += following - time
+                time = following
+            elif goes_back and (following - time) * tick > REORDERING:  # the second file's codec is unknown
+                raise MediaError(JOINED)
+            keyframe_time = time
+        following = max(following, time + (packet.duration or 1))
+        yield time, packet
+
+
+def _even_timeline(starts: list[float], duration: float, stated_rates: list[float]) -> tuple[Sequence[int], float]:
+    """Which frame is on screen at each step, and the steps in a second."""
     for rate in stated_rates:  # the header's rate is exact, where the frames bear it out
-        even = np.arange(len(frames)) / rate
-        if np.allclose(starts, even, rtol=0, atol=ROUNDING) and abs(duration * rate - len(frames)) < 0.5:
-            return Video(track, packets, frames, rate)
+        even = np.arange(len(starts)) / rate
+        if np.allclose(starts, even, rtol=0, atol=ROUNDING) and abs(duration * rate - len(starts)) < 0.5:
+            return range(len(starts)), rate
     # A screen recording has frames only where something changed, and a timeline of as few would step over some.
     finest = min(SPARSE_RATE, 1 / np.diff([*starts, duration]).min())
-    count = max(len(frames), round(duration * finest))
+    count = max(len(starts), round(duration * finest))
     rate = count / duration
-    timeline = [frames[bisect_right(starts, index / rate + ROUNDING) - 1] for index in range(count)]
-    return Video(track, packets, timeline, rate)
-
-
-def _contents(packet: av.Packet, data: bytes) -> memoryview:
-    """Where the file holds a packet in one piece, a view of that: most packets of a long video are never needed."""
-    position = packet.pos or 0
-    start = next((at for at in range(position, position + 9) if data.startswith(packet, at)), None)
-    return memoryview(bytes(packet)) if start is None else memoryview(data)[start : start + packet.size]
-
-
-def _is_predicted(keyframe: av.Packet, decoder: av.VideoCodecContext) -> bool:
-    """Low-latency H.264 marks where a gradual refresh begins as a keyframe, but decoding from there gives garbage."""
-    if decoder.name != "h264":
-        return False
-    data, header, at = memoryview(keyframe), decoder.extradata or b"", 0
-    if header[:1] == b"\x01" and len(header) > 4:  # each unit follows its length
-        starts, width = list[int](), (header[4] & 3) + 1
-        while at + width < len(data) and len(starts) < 64:
-            starts.append(at + width)
-            at += width + int.from_bytes(data[at : at + width], "big")
-    else:
-        starts = [found.end() for found in re.finditer(b"\0\0\x01", data[:4096])]
-    for at in starts:
-        if at + 1 < len(data) and data[at] & 31 in (1, 5):  # the first slice; a 5 is always an intra picture
-            return data[at] & 31 == 1 and data[at + 1] >> 4 != 0b1011 and data[at + 1] != 0b1000_1000  # types 2 and 7
-    return False
+    return [bisect_right(starts, index / rate + ROUNDING) - 1 for index in range(count)], rate
 
 
 def _main_stream(container: InputContainer, limits: MediaLimits) -> av.VideoStream:
@@ -176,19 +224,19 @@ def _describe(stream: av.VideoStream, frame: av.VideoFrame, limits: MediaLimits)
     check_size(size, limits)
     decoder = stream.codec_context
     return Track(
-        decoder.name,
-        decoder.extradata or b"",
-        _tag(decoder),
-        decoder.reorder_depth,
-        (frame.width, frame.height),
-        size,
-        orientation,
-        frame.colorspace,
-        frame.color_range,
-        decoder.color_primaries,
-        decoder.color_trc,
-        frame.format.name,
-        decoder.bits_per_coded_sample,
+        codec=decoder.name,
+        extradata=decoder.extradata or b"",
+        tag=_tag(decoder),
+        reorder_depth=decoder.reorder_depth,
+        coded_size=(frame.width, frame.height),
+        size=size,
+        orientation=orientation,
+        colorspace=frame.colorspace,
+        color_range=frame.color_range,
+        primaries=decoder.color_primaries,
+        transfer=decoder.color_trc,
+        pixel_format=frame.format.name,
+        bits_per_pixel=decoder.bits_per_coded_sample,
     )
 
 
