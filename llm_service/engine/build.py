@@ -111,8 +111,13 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
 def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> Draft | None:
     if options.speculative is None:
         return None
-    if any(isinstance(state, RecurrentState) for state in model.states):
-        raise SetupError("--speculative does not work with this model: its recurrent state cannot undo a draft token.")
+    for state in model.states:
+        if isinstance(state, RecurrentState):
+            if not state.can_undo:
+                raise SetupError(
+                    "--speculative does not work with this model: its recurrent state cannot undo a draft token."
+                )
+            state.num_draft_tokens = options.num_speculative_tokens
     if options.draft_model is None:
         before_norm = options.mtp_state == "before_norm"
         return load_mtp(checkpoint, model, options.num_speculative_tokens, before_norm=before_norm)
