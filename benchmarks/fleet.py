@@ -1,4 +1,4 @@
-"""The encoder fleet against its targets. Each item prints rows of a markdown table; docs/fleet.md has the method.
+"""The encoder fleet against its targets. Each item prints rows of a markdown table; docs/speed.md has the method.
 
 python -m benchmarks.fleet [ITEM ...] [--repeats N]
 """
