@@ -187,6 +187,8 @@ class Batcher:
             return
         for job, outcome in zip(batch, outcomes, strict=True):
             self._finish(job, outcome)
+        for job in batch:
+            self._cache.settle(job.unit.key)
 
     def _finish(self, job: _Job, outcome: Outcome) -> None:
         with self._lock:

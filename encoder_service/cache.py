@@ -3,6 +3,8 @@
 import threading
 from collections import OrderedDict
 
+from protocol.transport.memory import unshare
+
 _ENTRY_BYTES = 512  # the key and the objects around an entry, so that empty transcripts are bounded too
 
 
@@ -29,3 +31,12 @@ class EmbeddingCache:
             self.num_bytes += data.nbytes + _ENTRY_BYTES
             while self.num_bytes > self.max_bytes:
                 self.num_bytes -= self._entries.popitem(last=False)[1].nbytes + _ENTRY_BYTES
+
+    def settle(self, key: bytes) -> None:
+        """Moves an entry out of shared memory, so that the next result can have that. Call once it is on its way."""
+        if (data := self._entries.get(key)) is None:
+            return
+        private = unshare(data)
+        with self._lock:
+            if key in self._entries:
+                self._entries[key] = private

@@ -25,6 +25,7 @@ from modeling.options import DEFAULT_MODEL
 from processors.base import load_processor
 from processors.options import MediaLimits
 from protocol.errors import SetupError, Unavailable
+from protocol.transport.memory import share
 from protocol.units import Encoded, MediaError, Unit
 
 log = logging.getLogger(__name__)
@@ -200,5 +201,5 @@ class Encoder:
 def _outcome(unit: Unit, rows: Tensor) -> Outcome:
     if len(rows) != unit.num_rows:
         return MediaError(f"The media decoded to {len(rows)} embedding rows, but its header implied {unit.num_rows}.")
-    # A copy: a view would keep pinned memory, or on a CPU the whole batch, alive in the cache.
-    return rows.flatten().view(torch.uint8).numpy().copy().data
+    # The one copy: a view would keep pinned memory, or on a CPU the whole batch, alive.
+    return share(rows.flatten().view(torch.uint8).numpy().data)

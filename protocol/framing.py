@@ -14,7 +14,7 @@ from protocol.messages import AnyMessage, Message
 
 # The preamble is the same in every release, so that any two can tell each other their versions.
 MAGIC = b"EPD"
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 1 << 20
 MAX_PAYLOAD_BYTES = 1 << 31
 _COPY_BYTES = 1 << 20

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 import os
 import time
 from collections import deque
@@ -14,8 +15,28 @@ from zmq.utils.monitor import parse_monitor_message
 from protocol.addresses import Address
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, send_now, unpack
 from protocol.keys import SharedKey
-from protocol.messages import Challenge, Credit, Hello, Message, Ping, Proof, Refusal, Status, Welcome
+from protocol.messages import (
+    Attach,
+    Challenge,
+    Credit,
+    Hello,
+    Message,
+    Offer,
+    Parcel,
+    Part,
+    Ping,
+    Proof,
+    Refusal,
+    Status,
+    Welcome,
+)
+from protocol.transport.channel import Channel
+from protocol.transport.memory import allocate
+from protocol.transport.parts import Assembly, dispatch
+from protocol.transport.port import dial
 from protocol.units import Fingerprint
+
+logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.5
 MAX_SILENT_BEATS = 12  # counted, not timed: a pause in this process must not condemn its workers
@@ -37,6 +58,9 @@ class Link:
         self.status = Status()
         self._round_trips: deque[float] = deque(maxlen=6)
         self._key = key
+        self._assembly = Assembly(allocate)
+        self._channel: Channel | None = None
+        self._dialing: asyncio.Task[None] | None = None
         self._socket = socket = context.socket(zmq.DEALER)
         socket.routing_id = os.urandom(16).hex().encode()  # names the session, so it must not be guessable
         socket.reconnect_ivl = -1
@@ -54,6 +78,13 @@ class Link:
     def round_trip(self) -> float:
         """Seconds. The least of the recent ones, because the others include waits for a busy event loop."""
         return min(self._round_trips, default=0.0)
+
+    @property
+    def transport(self) -> str:
+        """How the worker's payloads come."""
+        if self._channel is None:
+            return "ZMQ"
+        return "shared memory" if self._channel.is_local else "a socket of their own"
 
     async def open(self, stage: str, fingerprint: Fingerprint) -> None:
         try:
@@ -76,39 +107,72 @@ class Link:
         self._round_trips.append(time.monotonic() - sent_at)
         self.credit = welcome.credit
         self.status = await self._expect(Status)
+        self._dialing = asyncio.create_task(self._attach(welcome.offer, nonces))  # a firewall may hold it up
 
     def send(self, message: Message, payload: Payload | None = None) -> None:
         """Never blocks. It fails only when the connection has ended, which `receive` reports."""
         if not self._socket.closed:
-            send_now(self._socket, pack(message, payload))
+            for outgoing in dispatch(message, payload):
+                send_now(self._socket, pack(*outgoing))
 
     async def receive(self) -> tuple[Message, memoryview | None]:
         """Raises `Lost` or `ProtocolError`, after which the link can only be closed."""
+        while True:
+            message, payload = await self._receive_frames()
+            match message:
+                case Refusal():
+                    raise ProtocolError(message.reason)
+                case Ping():
+                    self._round_trips.append(max(0.0, time.monotonic() - message.sent_at))
+                case Part():
+                    self._assembly.add_part(message, payload)
+                case Parcel():
+                    self._assembly.add_whole(await self._receive_parcel())
+                case _:
+                    if isinstance(message, Status):
+                        self.send(Ping(time.monotonic()))
+                    return message, self._assembly.take(payload)
+
+    def close(self) -> None:
+        if self._dialing:
+            self._dialing.cancel()
+        if self._channel:
+            self._channel.close()
+        self._socket.disable_monitor()
+        self._ended.close(linger=0)
+        self._socket.close()
+
+    async def _attach(self, offer: Offer, nonces: bytes) -> None:
+        ours = self._key.channel_proof("caller", nonces)
+        theirs = self._key.channel_proof("worker", nonces)
+        if connection := await dial(self.address, offer, ours=ours, theirs=theirs):
+            self._channel = Channel(connection, patience=MAX_SILENT_BEATS * BEAT_SECONDS)
+            self.send(Attach())
+        elif offer.port is not None:
+            logger.warning("Port %d of %s cannot be reached (--payload-port)", offer.port, self.address.host)
+        logger.info("Results from %s come through %s", self.address, self.transport)
+
+    async def _receive_frames(self) -> tuple[Message, memoryview | None]:
         await asyncio.sleep(0)  # a ready socket never yields
         for _ in range(MAX_SILENT_BEATS):
             ready = dict(await self._poller.poll(int(BEAT_SECONDS * 1000)))
             if self._socket in ready:
                 try:
-                    message, payload = unpack(await self._socket.recv_multipart(zmq.DONTWAIT, copy=False))
+                    return unpack(await self._socket.recv_multipart(zmq.DONTWAIT, copy=False))
                 except zmq.Again:  # the connection ended since the poll
                     continue
-                if isinstance(message, Refusal):
-                    raise ProtocolError(message.reason)
-                if isinstance(message, Ping):
-                    self._round_trips.append(max(0.0, time.monotonic() - message.sent_at))
-                    continue
-                if isinstance(message, Status):
-                    self.send(Ping(time.monotonic()))
-                return message, payload
             if self._ended in ready:
                 event = parse_monitor_message(await self._ended.recv_multipart())["event"]
                 raise Lost("nothing listens there" if event == zmq.EVENT_CLOSED else CLOSED)
         raise Lost(f"it was silent for {MAX_SILENT_BEATS * BEAT_SECONDS:g} s")
 
-    def close(self) -> None:
-        self._socket.disable_monitor()
-        self._ended.close(linger=0)
-        self._socket.close()
+    async def _receive_parcel(self) -> memoryview:
+        if self._channel is None:
+            raise ProtocolError("it used a channel that was not opened")
+        try:
+            return await self._channel.receive_async()
+        except OSError as error:
+            raise Lost(f"a payload did not arrive: {error}") from None
 
     async def _expect(self, kind: type[M]) -> M:
         message, _ = await self.receive()

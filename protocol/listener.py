@@ -4,7 +4,12 @@ import asyncio
 import hmac
 import logging
 import os
+import socket
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 import msgspec
@@ -14,7 +19,12 @@ import zmq.asyncio
 from protocol.errors import SetupError
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, send_now, unpack
 from protocol.keys import SharedKey
-from protocol.messages import Challenge, Credit, Hello, Message, Ping, Proof, Refusal, Welcome
+from protocol.messages import Attach, Challenge, Credit, Hello, Message, Part, Ping, Proof, Refusal, Welcome
+from protocol.options import Transport
+from protocol.transport.channel import Channel
+from protocol.transport.memory import allocate_private
+from protocol.transport.parts import MAX_PARTS, Assembly, dispatch
+from protocol.transport.port import PayloadPort
 from protocol.units import Fingerprint
 
 logger = logging.getLogger(__name__)
@@ -38,6 +48,16 @@ class Session(Protocol):
 S = TypeVar("S", bound=Session)
 
 
+@dataclass
+class _Peer:
+    """An accepted caller's payloads, in both directions."""
+
+    nonces: bytes
+    assembly: Assembly = field(default_factory=partial(Assembly, allocate_private))
+    channel: Channel | None = None
+    is_attached: bool = False  # whether the caller has the channel too
+
+
 class Listener(Generic[S]):
     def __init__(
         self,
@@ -47,46 +67,42 @@ class Listener(Generic[S]):
         fingerprint: Fingerprint,
         credit: Credit,
         open_session: Callable[[Send], S],
+        transport: Transport = "auto",
+        payload_port: int | None = None,
     ) -> None:
         self.address = key.bindable(bind)
         self.sessions: dict[bytes, S] = {}  # by routing id
-        self._key, self._stage, self._fingerprint, self._credit = key, stage, fingerprint, credit
+        self._key = key
+        self._stage = stage
+        self._fingerprint = fingerprint
+        self._credit = credit
         self._open_session = open_session
         self._nonces: dict[bytes, bytes] = {}  # of handshakes under way
+        self._peers: dict[bytes, _Peer] = {}
+        self._port = PayloadPort(self.address, transport, payload_port, encrypt=key.encrypt)
         self._context = zmq.asyncio.Context()
-        self._socket = socket = self._context.socket(zmq.ROUTER)
-        socket.router_mandatory = True  # or a full or vanished caller loses replies in silence
-        socket.sndhwm = 8 * credit.num_jobs  # out of reach for a caller that reads its replies
-        socket.maxmsgsize = MAX_PAYLOAD_BYTES
-        socket.heartbeat_ivl, socket.heartbeat_timeout = 5_000, 30_000  # frees the work of a partitioned caller
-        socket.ipv6 = self.address.is_ipv6
-        key.protect(socket, "worker")
+        self._socket = router = self._context.socket(zmq.ROUTER)
+        router.router_mandatory = True  # or a full or vanished caller loses replies in silence
+        router.sndhwm = MAX_PARTS * credit.num_jobs  # out of reach for a caller that reads its replies
+        router.maxmsgsize = MAX_PAYLOAD_BYTES
+        router.heartbeat_ivl = 5_000
+        router.heartbeat_timeout = 30_000  # frees the work of a partitioned caller
+        router.ipv6 = self.address.is_ipv6
+        key.protect(router, "worker")
         try:
-            socket.bind(str(self.address))
+            router.bind(str(self.address))
         except zmq.ZMQError as error:
             self.close()
             raise SetupError(f"Cannot listen on {bind}: {zmq.strerror(error.errno or 0)}.") from None
 
     async def run(self) -> None:
-        while True:
-            route, *frames = await self._socket.recv_multipart(copy=False)
-            caller = route.bytes
-            try:
-                message, payload = unpack(frames)
-                if caller not in self.sessions:
-                    self._shake_hands(caller, message)
-                elif isinstance(message, Ping):
-                    self._send(caller, message)
-                else:
-                    self.sessions[caller].handle(message, payload)
-            except ProtocolError as error:
-                logger.warning("Refused a caller: %s", error)
-                self._send(caller, Refusal(str(error)))
-                self._drop(caller)
-            await asyncio.sleep(0)  # a ready socket never yields, and heartbeats must go out under a flood
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._port.run(self._admit_channel))
+            await self._receive()
 
     def beat(self) -> None:
         """Call every `link.BEAT_SECONDS`. A failed send is also how a caller's departure is noticed."""
+        self._restore_socket_file()
         for session in list(self.sessions.values()):
             session.beat()
 
@@ -95,6 +111,48 @@ class Listener(Generic[S]):
             self._drop(caller)
         self._socket.close(linger=0)
         self._context.term()
+        self._port.close()
+
+    def _restore_socket_file(self) -> None:
+        """Systems clean their temporary folder. Open connections outlive that, but nobody could make another."""
+        path = Path(self.address.host)
+        if self.address.port is not None or self.address.host.startswith("@"):  # TCP, or an abstract socket
+            return
+        with suppress(OSError, zmq.ZMQError):
+            if not path.exists() and path.parent.stat().st_uid == os.geteuid():
+                self._socket.bind(str(self.address))
+                logger.warning("%s was removed. Listening there again.", path)
+
+    async def _receive(self) -> None:
+        while True:
+            route, *frames = await self._socket.recv_multipart(copy=False)
+            try:
+                self._handle(route.bytes, *unpack(frames))
+            except ProtocolError as error:
+                logger.warning("Refused a caller: %s", error)
+                self._send(route.bytes, Refusal(str(error)))
+                self._drop(route.bytes)
+            await asyncio.sleep(0)  # a ready socket never yields, and heartbeats must go out under a flood
+
+    def _handle(self, caller: bytes, message: Message, payload: memoryview | None) -> None:
+        if (peer := self._peers.get(caller)) is None:
+            return self._shake_hands(caller, message)
+        match message:
+            case Ping():
+                self._send(caller, message)
+            case Attach():
+                peer.is_attached = True
+            case Part():
+                peer.assembly.add_part(message, payload)
+            case _:
+                self.sessions[caller].handle(message, peer.assembly.take(payload))
+
+    def _admit_channel(self, proof: bytes, connection: socket.socket) -> bytes | None:
+        for peer in self._peers.values():
+            if peer.channel is None and hmac.compare_digest(proof, self._key.channel_proof("caller", peer.nonces)):
+                peer.channel = Channel(connection)
+                return self._key.channel_proof("worker", peer.nonces)
+        return None
 
     def _shake_hands(self, caller: bytes, message: Message) -> None:
         nonces = self._nonces.pop(caller, None)
@@ -119,17 +177,24 @@ class Listener(Generic[S]):
             if value != theirs[name]
         ]:
             raise ProtocolError("; ".join(differences))
-        self._send(caller, Welcome(self._key.proof("worker", nonces), self._credit))
-        self.sessions[caller] = self._open_session(lambda message, payload: self._send(caller, message, payload))
+        self._send(caller, Welcome(self._key.proof("worker", nonces), self._credit, self._port.offer))
+        self._peers[caller] = _Peer(nonces)
+        self.sessions[caller] = self._open_session(partial(self._send, caller))
         self.sessions[caller].beat()
         logger.debug("Accepted a caller (%d connected)", len(self.sessions))
 
     def _send(self, caller: bytes, message: Message, payload: Payload | None = None) -> None:
-        if not send_now(self._socket, [caller, *pack(message, payload)]):
-            # Gone, or not reading. Dropped later, so that no session is closed in mid-call.
-            asyncio.get_running_loop().call_soon(self._drop, caller)
+        peer = self._peers.get(caller)
+        channel = peer.channel if peer and peer.is_attached else None
+        for outgoing in dispatch(message, payload, channel):
+            if not send_now(self._socket, [caller, *pack(*outgoing)]):
+                # Gone, or not reading. Dropped later, so that no session is closed in mid-call.
+                asyncio.get_running_loop().call_soon(self._drop, caller)
+                return
 
     def _drop(self, caller: bytes) -> None:
         if session := self.sessions.pop(caller, None):
             session.close()
+            if channel := self._peers.pop(caller).channel:
+                channel.close()
             logger.debug("A caller left (%d connected)", len(self.sessions))

@@ -45,9 +45,17 @@ class Credit(msgspec.Struct, frozen=True):
     num_bytes: Count
 
 
+class Offer(msgspec.Struct):
+    """Where a caller may open a channel for the worker's payloads."""
+
+    local_name: Bytes32 | None = None  # of a Unix socket
+    port: Annotated[int, msgspec.Meta(gt=0, lt=65536)] | None = None  # on the worker's host
+
+
 class Welcome(Message):
     mac: Bytes32
     credit: Credit
+    offer: Offer = msgspec.field(default_factory=Offer)
 
 
 class Refusal(Message):
@@ -65,6 +73,23 @@ class Ping(Message):
     """A caller's answer to each `Status`. The worker sends it straight back."""
 
     sent_at: float
+
+
+# Payloads that travel ahead of their message.
+
+
+class Attach(Message):
+    """The caller has opened a channel, and checked the worker's proof on it."""
+
+
+class Parcel(Message):
+    """The next message's payload is on the channel."""
+
+
+class Part(Message):
+    """Payload: the next bytes of the next message's payload."""
+
+    num_bytes: Count  # of the whole
 
 
 # Encoders. A job is one attempt at one unit, and its number is never reused on a connection.
@@ -151,5 +176,5 @@ class Prefilled(Message):
     encode_wait: Seconds
 
 
-_Connection = Hello | Challenge | Proof | Welcome | Refusal | Status | Ping
+_Connection = Hello | Challenge | Proof | Welcome | Refusal | Status | Ping | Attach | Parcel | Part
 AnyMessage = _Connection | Encode | Need | Source | Cancel | Result | Failure | Prefill | Piece | Taken | Prefilled

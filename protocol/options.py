@@ -1,8 +1,9 @@
 """Settings of the links between stages."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
+Transport = Literal["auto", "socket", "zmq"]
 Bind = Annotated[str, "tcp://HOST:PORT or ipc://PATH. Any host but loopback needs a shared key."]
 
 
@@ -13,6 +14,10 @@ class BindOptions:
     bind: Bind
     metrics_port: Annotated[int | None, "Serve /health, /ready and /metrics on this port of the bound host."] = None
     drain_timeout: Annotated[float, "Seconds that accepted work gets to finish after SIGTERM."] = 25.0
+    transport: Annotated[
+        Transport, "How results travel. auto is shared memory on one host, else a socket of their own, else ZMQ."
+    ] = "auto"
+    payload_port: Annotated[int | None, "The TCP port of that socket. Default: any free one."] = None
 
 
 @dataclass(frozen=True)

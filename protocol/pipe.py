@@ -1,12 +1,16 @@
 """Framing on the socket pair between a language service's front and its engine: a length, then msgpack.
 
-The pair is private to the two processes, and each sees the other's death as the end of the stream.
+The pair is private to the two processes, and each sees the other's death as the end of the stream. Embeddings and
+cache pages cross a second pair, as a `Channel`, and their messages come with empty `data`.
 """
 
 import asyncio
 import socket
 
 import msgspec
+
+from protocol.generation import Fill, Pages, Provide, Report
+from protocol.transport.channel import Channel
 
 _HEADER_BYTES = 8
 
@@ -16,6 +20,25 @@ def frame(message: msgspec.Struct) -> bytearray:
     msgspec.msgpack.Encoder().encode_into(message, buffer, _HEADER_BYTES)
     buffer[:_HEADER_BYTES] = (len(buffer) - _HEADER_BYTES).to_bytes(_HEADER_BYTES, "little")
     return buffer
+
+
+def carriers(message: msgspec.Struct) -> list[Provide | Pages]:
+    """The parts of a message that have a payload."""
+    match message:
+        case Provide():
+            return [message]
+        case Fill():
+            return [message.pages]
+        case Report():
+            return [output.pages for output in message.outputs if output.pages]
+    return []
+
+
+def send_payloads(message: msgspec.Struct, channel: Channel) -> None:
+    """Takes them out of the message."""
+    for carrier in carriers(message):
+        channel.send(carrier.data)
+        carrier.data = memoryview(b"")
 
 
 def receive(connection: socket.socket) -> bytearray:

@@ -37,7 +37,16 @@ class WorkerServer(ABC, Generic[S]):
         self._stage = stage
         self._registry = registry
         self._stop_at: float | None = None
-        self._listener = Listener(options.bind, SharedKey(link), stage, fingerprint, credit, self._open_session)
+        self._listener = Listener(
+            options.bind,
+            SharedKey(link),
+            stage,
+            fingerprint,
+            credit,
+            self._open_session,
+            transport=options.transport,
+            payload_port=options.payload_port,
+        )
 
     @property
     def sessions(self) -> list[S]:

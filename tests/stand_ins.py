@@ -106,13 +106,17 @@ class Running:
 
 
 @contextmanager
-def stand_ins(*addresses, count=1, stderr=None, patience=server_progress.IDLE_PATIENCE, max_stall=60, **link):
+def stand_ins(
+    *addresses, count=1, stderr=None, patience=server_progress.IDLE_PATIENCE, max_stall=60, transport="auto", **link
+):
     servers = []
     try:
         for address in addresses or [f"tcp://127.0.0.1:{free_port()}" for _ in range(count)]:
             port = free_port()
             process = subprocess.Popen(
-                [*COMMAND, address, str(port), json.dumps(link), str(patience), str(max_stall)], cwd=ROOT, stderr=stderr
+                [*COMMAND, address, str(port), json.dumps(link), str(patience), str(max_stall), transport],
+                cwd=ROOT,
+                stderr=stderr,
             )
             servers.append(Running(process, address, port))
         for server in servers:
@@ -158,4 +162,8 @@ if __name__ == "__main__":
     else:
         server_progress.IDLE_PATIENCE = float(sys.argv[4])
         server_worker.MAX_STALLED_SECONDS = float(sys.argv[5])
-        serve(StandIn(), ServerOptions(sys.argv[1], int(sys.argv[2])), LinkOptions(**json.loads(sys.argv[3])))
+        serve(
+            StandIn(),
+            ServerOptions(sys.argv[1], int(sys.argv[2]), transport=sys.argv[6]),
+            LinkOptions(**json.loads(sys.argv[3])),
+        )

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import msgspec
 
@@ -19,8 +19,7 @@ from modeling.options import ModelOptions
 from protocol import pipe
 from protocol.errors import SetupError
 from protocol.generation import Failed, FromEngine, Ready, Report, ToEngine
-
-_READ_AHEAD_BYTES = 16 << 20  # whole pieces of a hand-over
+from protocol.transport.channel import Channel
 
 
 class Launch(msgspec.Struct):
@@ -30,6 +29,7 @@ class Launch(msgspec.Struct):
     engine: EngineOptions
     rendezvous: str
     log_level: int
+    channel_descriptor: int | None = None  # rank 0's, which it inherits
 
 
 class EngineProcesses:
@@ -46,14 +46,13 @@ class EngineProcesses:
         own = torchrun_rank()
         self._ranks = range(size) if own is None else [own]
         self._rendezvous = self._new_rendezvous() if own is None and size > 1 else "env://"
-        for rank in self._ranks:
-            ours, theirs = socket.socketpair()
-            environment = _environment(rank, size) if own is None else dict(os.environ)
-            environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # with -P: our own modules, whatever the folder holds
-            command = [sys.executable, "-P", "-m", "llm_service.engine.process", str(theirs.fileno())]
-            with theirs:
-                self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
-            self._sockets.append(ours)
+        our_channel, their_channel = socket.socketpair()
+        self._channel = self._cleanup.enter_context(closing(Channel(our_channel)))
+        self._channel_descriptor = their_channel.fileno()
+        with their_channel:
+            for rank in self._ranks:
+                environment = _environment(rank, size) if own is None else dict(os.environ)
+                self._spawn(environment, inherited=[self._channel_descriptor] if rank == 0 else [])
 
     @property
     def pids(self) -> list[int]:
@@ -61,15 +60,19 @@ class EngineProcesses:
 
     async def start(self, model: ModelOptions, engine: EngineOptions) -> Ready:
         level = logging.getLogger("llm_service").getEffectiveLevel()
-        launch = Launch(model, engine, self._rendezvous, level)
-        for connection in self._sockets:
-            self._streams.append(await asyncio.open_connection(sock=connection, limit=_READ_AHEAD_BYTES))
-            self._streams[-1][1].write(pipe.frame(launch))
+        for rank, connection in zip(self._ranks, self._sockets, strict=True):
+            launch = Launch(model, engine, self._rendezvous, log_level=level)
+            if rank == 0:
+                launch.channel_descriptor = self._channel_descriptor
+            reader, writer = await asyncio.open_connection(sock=connection)
+            writer.write(pipe.frame(launch))
+            self._streams.append((reader, writer))
         return (await asyncio.gather(*map(self._ready, range(len(self._streams)))))[0]
 
     def send(self, message: ToEngine) -> None:
         writer = self._streams[0][1]
         if not writer.is_closing():
+            pipe.send_payloads(message, self._channel)
             writer.write(pipe.frame(message))
 
     async def listen(self, on_report: Callable[[Report], None]) -> str:
@@ -95,6 +98,14 @@ class EngineProcesses:
             process.wait()
         self._cleanup.close()
 
+    def _spawn(self, environment: dict[str, str], inherited: list[int]) -> None:
+        ours, theirs = socket.socketpair()
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # with -P: our own modules, whatever the folder holds
+        command = [sys.executable, "-P", "-m", "llm_service.engine.process", str(theirs.fileno())]
+        with theirs:
+            self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno(), *inherited]))
+        self._sockets.append(ours)
+
     def _new_rendezvous(self) -> str:
         try:
             folder = tempfile.TemporaryDirectory(prefix="epd-ranks-", ignore_cleanup_errors=True)
@@ -115,7 +126,10 @@ class EngineProcesses:
 
     async def _receive(self, rank: int) -> FromEngine | None:
         with suppress(EOFError, ConnectionError):
-            return self._decoder.decode(await pipe.receive_async(self._streams[rank][0]))
+            message = self._decoder.decode(await pipe.receive_async(self._streams[rank][0]))
+            for carrier in pipe.carriers(message):
+                carrier.data = await self._channel.receive_async()
+            return message
         return None
 
 

@@ -9,7 +9,7 @@ from protocol.framing import ProtocolError, pack, unpack
 from protocol.messages import Cancel, Encode, Hello, Result
 from protocol.units import Unit
 
-PREAMBLE = b"EPD\x00\x02"
+PREAMBLE = b"EPD\x00\x03"
 UNIT = Unit(b"k" * 32, b"s" * 32, "vision", b"", 4, 16)
 
 
@@ -27,7 +27,7 @@ def test_the_layout_is_the_documented_one_and_the_payload_is_not_copied():
     [
         ([], "does not speak"),
         ([b"GET /"], "does not speak"),
-        ([b"EPD\x00\x09", b"a", b"later", b"layout"], r"versions differ \(9 and 2\)"),
+        ([b"EPD\x00\x09", b"a", b"later", b"layout"], r"versions differ \(9 and 3\)"),
         ([PREAMBLE], "1 frames"),
         ([*pack(Cancel(1)), b"", b""], "4 frames"),
         ([PREAMBLE, bytes(2 << 20)], "bytes"),

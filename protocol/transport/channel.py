@@ -1,0 +1,110 @@
+"""A stream socket that carries payloads in order, on threads of its own.
+
+Over a Unix socket a payload crosses as the descriptor of its shared memory. Over TCP its bytes are read straight into
+shared memory. Either way it can be passed on to an engine without a copy.
+"""
+
+import asyncio
+import itertools
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from protocol.framing import MAX_PAYLOAD_BYTES, Payload
+from protocol.transport.memory import MIN_SHARED_BYTES, adopt, allocate, descriptor_of, share
+
+_HEADER = struct.Struct("<Q?")  # the payload's size, and whether a descriptor stands for its bytes
+_WAIT_SECONDS = 0.5
+_WAIT = struct.pack("ll", 0, int(_WAIT_SECONDS * 1e6))  # as a timeval
+
+
+class Channel:
+    def __init__(self, connection: socket.socket, patience: float | None = None) -> None:
+        """`receive` gives up after `patience` seconds without a byte. They are counted, not timed, as a link's are."""
+        self.is_local = connection.family == socket.AF_UNIX
+        self._connection = connection
+        self._patience = patience
+        self._sending = ThreadPoolExecutor(max_workers=1, thread_name_prefix="payloads out")
+        self._receiving = ThreadPoolExecutor(max_workers=1, thread_name_prefix="payloads in")
+        connection.setblocking(True)
+        if patience is not None:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAIT)
+
+    def send(self, payload: Payload) -> None:
+        """Never blocks. A failure ends the channel, which the receiver reports."""
+        self._sending.submit(self._send, memoryview(payload))
+
+    def receive(self) -> memoryview:
+        """Blocks for the next payload. Raises `OSError`, after which the channel can only be closed."""
+        header, descriptors = self._receive_header()
+        num_bytes, is_shared = _HEADER.unpack(header)
+        if descriptors:
+            return adopt(descriptors[0], num_bytes)
+        if is_shared:
+            raise OSError("this process has too many open files to take shared memory")
+        if num_bytes > MAX_PAYLOAD_BYTES:
+            raise OSError(f"a payload has {num_bytes} bytes")
+        payload = allocate(num_bytes)
+        self._fill(payload)
+        return payload
+
+    async def receive_async(self) -> memoryview:
+        return await asyncio.get_running_loop().run_in_executor(self._receiving, self.receive)
+
+    def close(self) -> None:
+        self._shut_down()  # which wakes the threads
+        self._sending.shutdown(cancel_futures=True)
+        self._receiving.shutdown(cancel_futures=True)
+        self._connection.close()
+
+    def _send(self, payload: memoryview) -> None:
+        try:
+            if self.is_local and len(payload) >= MIN_SHARED_BYTES and self._pass_descriptor(share(payload)):
+                return
+            self._connection.sendall(_HEADER.pack(len(payload), False))
+            self._connection.sendall(payload)
+        except (OSError, MemoryError):
+            self._shut_down()
+
+    def _pass_descriptor(self, payload: memoryview) -> bool:
+        if (descriptor := descriptor_of(payload)) is None:
+            return False
+        try:
+            socket.send_fds(self._connection, [_HEADER.pack(len(payload), True)], [descriptor])
+        except OSError:  # the system limits the descriptors that one user has on their way
+            return False
+        return True
+
+    def _receive_header(self) -> tuple[bytearray, list[int]]:
+        for num_waits in itertools.count(1):
+            try:
+                start, descriptors, _, _ = socket.recv_fds(self._connection, _HEADER.size, maxfds=1)
+                break
+            except BlockingIOError:
+                self._check_patience(num_waits)
+        header = bytearray(start.ljust(_HEADER.size))
+        self._fill(memoryview(header)[len(start) :])
+        return header, descriptors
+
+    def _fill(self, rest: memoryview) -> None:
+        num_waits = 0
+        while rest:
+            try:
+                count = self._connection.recv_into(rest, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                num_waits += 1
+                self._check_patience(num_waits)
+                continue
+            if not count:
+                raise ConnectionError("the connection closed")
+            rest = rest[count:]
+            num_waits = 0
+
+    def _check_patience(self, num_waits: int) -> None:
+        if self._patience is not None and num_waits * _WAIT_SECONDS >= self._patience:
+            raise TimeoutError(f"no byte came for {self._patience:g} s")
+
+    def _shut_down(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
