@@ -58,7 +58,8 @@ def _prefill(settings: Settings) -> int:
 
     engine = replace(settings[EngineOptions], enforce_eager=True)  # graphs are for decode steps, and it has none
     options = _stage_options(settings | {EngineOptions: engine, PrefillOptions: PrefillOptions()})
-    return run_stage(options, partial(serve, settings[WorkerOptions], settings[LinkOptions]))
+    worker = settings[WorkerOptions]
+    return run_stage(options, partial(serve, worker, settings[LinkOptions]), worker.drain_timeout)
 
 
 def _stage_options(settings: Settings) -> Any:

@@ -109,9 +109,6 @@ class Supervisor:
         workers = [*self._encoders, *self._prefillers]
         if self._llm.is_frozen():
             self._llm.restart("is frozen")
-            for worker in workers:
-                if worker.child and worker.socket and not worker.socket.exists():
-                    worker.restart("has lost its socket")
         elif ending := self._llm.ending():
             logger.error("The language service %s; stopping", ending)
             return False
@@ -120,6 +117,8 @@ class Supervisor:
                 worker.restart("is frozen")
             elif ending := worker.ending():
                 worker.restart(ending)
+            elif worker.socket and not worker.socket.exists():
+                _restore_folder(worker.socket.parent)  # the worker then binds again by itself
         for stage in (*workers, self._llm):
             if stage.child is None and time.monotonic() >= stage.restart_at:
                 stage.start()

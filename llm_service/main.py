@@ -30,7 +30,7 @@ def run(options: StageOptions, api: ApiOptions) -> int:
             _bind(listener, api)
             if api.uds:
                 stack.callback(Path(api.uds).unlink, missing_ok=True)
-        return run_stage(options, partial(_serve_http, api, listener))
+        return run_stage(options, partial(_serve_http, api, listener), api.drain_timeout)
 
 
 class _Server(uvicorn.Server):

@@ -57,6 +57,8 @@ class _Routes:
         return card | {"max_model_len": self._service.max_model_len}
 
     async def health(self) -> Json:
+        if (reason := self._service.why_not_healthy()) is not None:
+            raise ApiError(503, reason)
         return {"status": "alive"}
 
     async def ready(self) -> Json:

@@ -1,9 +1,6 @@
 """Joins the engine's processes into groups, and carries rank 0's decisions to the others."""
 
-import logging
 import os
-import threading
-import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,15 +9,13 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from llm_service.parallel import heartbeat
 from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
 from modeling.device import choose_device
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 _FIRST_FRAME_BYTES = 8192  # holds a decode step, so that most steps cost one broadcast
-_LOST_AFTER = timedelta(seconds=15)
 _LOADED_WITHIN = timedelta(hours=12)  # hosts download their shards at different speeds
 
 
@@ -91,7 +86,7 @@ def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
         return Ranks(device)
     dist.init_process_group("gloo", rendezvous, _LOADED_WITHIN, rank=rank, world_size=size)
     if num_local < size:
-        threading.Thread(target=_watch_hosts, args=(dist.new_group(timeout=_LOST_AFTER),), daemon=True).start()
+        heartbeat.start()
     dist.all_reduce(most := torch.tensor(num_sharing), dist.ReduceOp.MAX)  # so that all hosts choose one back end
     num_sharing = int(most)
     fastest = "nccl" if device.type == "cuda" and num_sharing == 1 else "gloo"  # NCCL refuses two ranks on one GPU
@@ -119,14 +114,3 @@ def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
         layout.ep,
         layout.dp_attention and tp > 1,
     )
-
-
-def _watch_hosts(group: dist.ProcessGroup) -> None:
-    """A lost host closes no connection, so without this the others would wait for it inside a collective."""
-    try:
-        while True:
-            dist.all_reduce(torch.zeros(1), group=group)
-            time.sleep(1)
-    except RuntimeError:
-        log.error("A rank has stopped, or its host has been silent for %d s. Exiting.", _LOST_AFTER.seconds)
-        os._exit(1)

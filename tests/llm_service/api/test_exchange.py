@@ -48,6 +48,9 @@ class ScriptedService:
         self.steps, self.prompts = steps, []
         self.hung, self.released = threading.Semaphore(0), threading.Semaphore(0)
 
+    def why_not_healthy(self):
+        return None
+
     def why_not_ready(self):
         return "The engine is loading."
 

@@ -40,6 +40,14 @@ async def upload(body, gap=None):
     yield body[-1:]
 
 
+@in_loop
+async def test_health_fails_while_the_engine_is_frozen():
+    service, http = serve()
+    service.why_not_healthy = lambda: "The language model is frozen."
+    response = await http.get("/health")
+    assert response.status_code == 503 and "frozen" in response.text
+
+
 @pytest.mark.parametrize("declared", [True, False])
 @pytest.mark.parametrize("limit", [{"max_requests": 1}, {"max_bytes": 9000}])
 @in_loop

@@ -254,6 +254,14 @@ async def test_encodes_locally_until_an_encoder_appears_and_after_it_dies(tmp_pa
 
 
 @in_loop
+async def test_an_encoder_whose_socket_was_cleaned_away_can_be_dialled_again(tmp_path):
+    with stand_ins(f"ipc://{tmp_path}/socket") as (encoder,):
+        (tmp_path / "socket").unlink()
+        async with open_pool(encoder.address) as pool:
+            await until(lambda: pool.num_encoders == 1, seconds=10)
+
+
+@in_loop
 async def test_a_burst_survives_one_killed_and_one_frozen_encoder(monkeypatch):
     monkeypatch.setattr(link, "MAX_SILENT_BEATS", 6)
     with stand_ins(count=3) as servers:
