@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -47,7 +48,10 @@ class Built:
 
 
 @torch.inference_mode()
-def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -> Built:
+def build_engine(
+    checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks, on_loaded: Callable[[], None] = lambda: None
+) -> Built:
+    """`on_loaded` is called when every rank has its weights."""
     on_gpu, dtype = ranks.device.type == "cuda", choose_dtype(checkpoint.options.dtype, ranks.device)
     if len(set(ranks.collect(repr((options, dtype, checkpoint.config)), str))) > 1:
         raise SetupError(
@@ -69,6 +73,9 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -
                 state.calibrated = scales[index], scales[index]
 
     lookahead, margin = (draft.lookahead, draft.num_guesses - 1 if draft.chained else 0) if draft else (0, 0)
+    ranks.collect(None, None)  # hosts load at different speeds, and NCCL would not wait for hours
+    on_loaded()
+    ranks.warm_up()
     free = _CPU_CACHE_BYTES
     if on_gpu:
         pools = dict.fromkeys([None, *(state.window for state in states if isinstance(state, PagedState))], 0)

@@ -17,6 +17,7 @@ from llm_service.engine.launch import Launch
 from llm_service.engine.scheduling.step import Step
 from llm_service.parallel import heartbeat
 from llm_service.parallel.ranks import join
+from llm_service.parallel.stalls import StallWatch
 from modeling.device import choose_dtype
 from modeling.loading.checkpoint import Checkpoint
 from protocol import pipe
@@ -28,6 +29,7 @@ from protocol.transport.channel import Channel
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 1.0  # between signs of life to the front and the other ranks
+_STALL_SHARE = 0.75  # of --step-timeout: ranks that know that they hang end before the front gives them up
 _WORTH_COMPILING = 512  # the hidden size from which a CPU's loops repay the seconds of their compilation
 
 
@@ -37,9 +39,10 @@ def main(connection: socket.socket) -> int:
     launch = msgspec.msgpack.decode(pipe.receive(connection), type=Launch)
     start_logging(f"rank {os.environ['RANK']}", launch.log_level)
     front = _Front(connection, launch.channel_descriptor)
+    stalls = StallWatch(_STALL_SHARE * launch.engine.step_timeout)
     try:
         ranks = join(launch.model.device, launch.rendezvous, launch.engine)
-        built = build_engine(Checkpoint(launch.model), launch.engine, ranks)
+        built = build_engine(Checkpoint(launch.model), launch.engine, ranks, on_loaded=stalls.start)
     except SetupError as error:
         front.send(Failed(str(error)))
         return 1
@@ -56,7 +59,7 @@ def main(connection: socket.socket) -> int:
     row_width = model.sizes.hidden * (1 + model.num_deepstack_levels)
     front.send(msgspec.structs.replace(built.ready, row_width=row_width))
     if ranks.control.rank == 0:
-        _lead(built.engine, front)
+        _lead(built.engine, front, stalls)
     else:
         built.engine.executor.follow()
     return 1
@@ -95,8 +98,9 @@ class _Front:
         return message
 
 
-def _lead(engine: Engine, front: _Front) -> None:
+def _lead(engine: Engine, front: _Front, stalls: StallWatch) -> None:
     while True:
+        stalls.note_turn()
         while not front.inbox.empty():
             engine.receive(front.inbox.get())
         if needs := engine.take_needs():

@@ -8,6 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from llm_service.parallel.symmetric import SymmetricSum
+
+# NCCL chooses its algorithm by size, and takes the buffers of each at its first use.
+_WARM_UP_BYTES = (1 << 10, 1 << 19, 1 << 23)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -15,6 +20,7 @@ class Group:
     size: int = 1
     handle: dist.ProcessGroup | None = None
     _posted: deque[tuple[dist.Work, Tensor]] = field(default_factory=deque, compare=False)
+    symmetric_sum: SymmetricSum | None = None
 
     def part(self, count: int, width: int = 1) -> slice:
         """This rank's share of `count` things, each `width` wide. With fewer things than ranks, ranks hold copies."""
@@ -30,6 +36,8 @@ class Group:
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
+        if self.symmetric_sum and self.symmetric_sum.takes(x):
+            return self.symmetric_sum(x)
         if self.size > 1:
             dist.all_reduce(x, group=self.handle)
         return x
@@ -57,6 +65,18 @@ class Group:
         if self.size == 1:
             return lambda: None
         return self._keep(dist.all_reduce(x, group=self.handle, async_op=True), x).wait
+
+    def warm_up(self, device: torch.device, *, all_to_all: bool = False) -> None:
+        """Runs each kind of collective, so that the memory that it takes is not given to the cache."""
+        if self.size == 1:
+            return
+        for num_bytes in _WARM_UP_BYTES if device.type == "cuda" else _WARM_UP_BYTES[:1]:
+            x = torch.zeros(self.size, num_bytes // self.size, dtype=torch.uint8, device=device)
+            dist.all_reduce(x, group=self.handle)
+            self.broadcast(x)
+            self.gather(x[0], 0)
+            if all_to_all:
+                dist.all_to_all_single(torch.empty_like(x), x, group=self.handle)
 
     def _keep(self, work: dist.Work, x: Tensor) -> dist.Work:
         while self._posted and self._posted[0][0].is_completed():

@@ -1,6 +1,6 @@
 """How many ranks serve one model, and what each kind of layer is cut by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from protocol.errors import SetupError
@@ -13,6 +13,9 @@ class ParallelLayout:
     ep: Annotated[int, "Sets into which the --tp ranks split the experts. At --tp, each rank owns whole experts."] = 1
     dp_attention: Annotated[bool, "Give each of the --tp ranks its own requests and cache, in place of its heads."] = (
         False
+    )
+    disable_custom_all_reduce: Annotated[bool, "Sum small tensors through NCCL too, not through symmetric memory."] = (
+        field(default=False, kw_only=True)
     )
 
     @property

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -12,10 +13,17 @@ from llm_service.engine.running import graphs
 from llm_service.parallel.ranks import Ranks
 from modeling.kernels.dispatch import kernel
 
+COLLECTIVES = ("all_reduce", "all_gather", "all_to_all_single")
+
 
 class Recorder(TorchDispatchMode):
     capturing = None
+    replaying = False
     num_replays = 0
+
+    @staticmethod
+    def is_eager():
+        return not (Recorder.capturing or Recorder.replaying)
 
     def session(self):
         return nullcontext()
@@ -43,30 +51,53 @@ class Recorder(TorchDispatchMode):
 
 def replay(calls):
     Recorder.num_replays += 1
+    Recorder.replaying = True
     for function, args, kwargs, captured in calls:
         for held, new in zip(captured, tree_leaves(function(*args, **kwargs)), strict=True):
             if isinstance(held, torch.Tensor) and held.data_ptr() != new.data_ptr():
                 held.copy_(new)
+    Recorder.replaying = False
 
 
-def call_as_one_launch(self, *args, call=kernel.__call__, **kwargs):
+def as_one_launch(function):
     """A twin may read its inputs on the host, where its kernel would read them on the device."""
-    recorder = Recorder.capturing
-    if recorder is None or recorder.in_kernel:
-        return call(self, *args, **kwargs)
-    recorder.in_kernel = True
-    result = recorder.record(call, (self, *args), kwargs)
-    recorder.in_kernel = False
-    return result
+
+    def launch(*args, **kwargs):
+        recorder = Recorder.capturing
+        if recorder is None or recorder.in_kernel:
+            return function(*args, **kwargs)
+        recorder.in_kernel = True
+        result = recorder.record(function, args, kwargs)
+        recorder.in_kernel = False
+        return result
+
+    return launch
+
+
+def completed(collective):
+    """A replay has no Python that could wait for it later."""
+
+    def run(*args, **kwargs):
+        work = collective(*args, **kwargs)
+        if work and not Recorder.is_eager():
+            work.wait()
+        return work
+
+    return run
+
+
+def install(monkeypatch):
+    start = Engine.__init__
+    monkeypatch.setattr(graphs, "Recorder", Recorder)
+    monkeypatch.setattr(kernel, "__call__", as_one_launch(kernel.__call__))
+    monkeypatch.setattr(Ranks, "can_capture", True)
+    monkeypatch.setattr(Engine, "__init__", lambda *args, **kwargs: start(*args, **kwargs | {"plan_ahead": True}))
+    for name in COLLECTIVES:
+        monkeypatch.setattr(dist, name, as_one_launch(completed(getattr(dist, name))))
 
 
 @pytest.fixture
 def graphs_on_cpu(monkeypatch, device):
     """Engines in this process capture graphs and plan ahead, as they do by themselves on a GPU."""
-    if device.type != "cpu":
-        return
-    start = Engine.__init__
-    monkeypatch.setattr(graphs, "Recorder", Recorder)
-    monkeypatch.setattr(kernel, "__call__", call_as_one_launch)
-    monkeypatch.setattr(Ranks, "can_capture", True)
-    monkeypatch.setattr(Engine, "__init__", lambda *args, **kwargs: start(*args, **kwargs | {"plan_ahead": True}))
+    if device.type == "cpu":
+        install(monkeypatch)

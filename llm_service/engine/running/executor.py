@@ -31,9 +31,10 @@ class Executor:
         self._grammars = grammars
 
     def announce(self, order: Order) -> None:
-        """An empty step shows the others that rank 0 is alive."""
+        """Rank 0 waits for the others only to stop them, or with an empty step, which shows that all are alive."""
         if self._ranks.control.size > 1:
-            self._ranks.share_bytes(msgspec.msgpack.encode(order))
+            send = self._ranks.post_bytes if order and order != "stop" else self._ranks.share_bytes
+            send(msgspec.msgpack.encode(order))
 
     @torch.inference_mode()
     def start(self, plan: Plan) -> Callable[[], Sampled]:

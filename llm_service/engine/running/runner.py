@@ -100,7 +100,7 @@ class Runner:
         """In the first stage of a pipeline: the last stage's output, of which only the rows that give logits count."""
         hidden = self._new_stream(sum(len(chunk.token_ids) for chunk in step.chunks))
         rows = self._wanted_rows(step)
-        return hidden.index_copy_(0, rows, self._receive(self._new_stream(len(rows))))
+        return hidden.index_copy_(0, rows, self._ranks.receive(self._new_stream(len(rows))))
 
     def next_logits(self, step: Step, hidden: Tensor) -> Tensor | None:
         """One row for each chunk that samples, and one more for each of its draft tokens."""
@@ -140,8 +140,6 @@ class Runner:
     def _compute(self, step: Step) -> Tensor:
         runs = [run for chunk in step.chunks for run in runs_of(chunk, chunk.start, chunk.token_ids)]
         num_tokens = sum(len(run.values) for run in runs)
-        if self._ranks.stage.rank:
-            self._receive(self._inflow[:num_tokens])
         if self.speculator:
             self.speculator.shift(step)
         forward = self._replay_decode(runs, step) or self._run_mixed(runs, step)
@@ -149,8 +147,7 @@ class Runner:
         if self.speculator:
             self.speculator.observe(hidden, captured)
         if self._ranks.stage.size > 1:
-            outflow = hidden[self._wanted_rows(step)] if self.model.is_last else hidden.clone()
-            self._ranks.outflow.post(outflow)
+            self._ranks.pass_on(hidden[self._wanted_rows(step)] if self.model.is_last else hidden.clone())
         return hidden
 
     def _capture_decode(self, most: int, width: int) -> DecodeGraphs[_Forward]:
@@ -173,6 +170,7 @@ class Runner:
         if len(runs) * width > self.limits.max_step_tokens or any(len(run.values) > width for run in runs):
             return None
         graphs = self._decode_graphs[width]
+        self._receive_stream(runs)
         size = graphs.fit(len(runs))
         packed = self._tables.pack(runs, num_padding=size - len(runs), num_rows=size * width)
         return graphs.replay(size, stage(packed, np.int32, self._device))
@@ -181,6 +179,7 @@ class Runner:
         rows = self._tables.rows(runs)
         stream = self._embed(rows)
         deepstack = self._splice(stream, step) if step.spans else None
+        self._receive_stream(runs)  # after the units' rows, which the stage before sent first
         if self._ranks.dp_attention:
             forward = self._forward_lane(stream, deepstack, self._tables.lane_batch(runs, self._ranks.tp))
         else:
@@ -226,6 +225,10 @@ class Runner:
             kept = self._tape[:, 0].index_select(0, parts.row_seats)
         return self.model.embedding.embed(torch.where(parts.values == LAST_SAMPLED, kept, parts.values))
 
+    def _receive_stream(self, runs: list[Run]) -> None:
+        if self._ranks.stage.rank:
+            self._ranks.receive(self._inflow[: sum(len(run.values) for run in runs)])
+
     def _splice(self, stream: Tensor, step: Step) -> Tensor | None:
         """Returns the step's DeepStack rows, if this stage has a use for them."""
         spliced = splice_units(stream, step.spans, self.embeddings, self.model, self._ranks)
@@ -253,9 +256,6 @@ class Runner:
 
     def _new_stream(self, num_rows: int) -> Tensor:
         return self.model.blocks[0].first_norm.weight.new_empty(num_rows, self.model.sizes.hidden)
-
-    def _receive(self, x: Tensor) -> Tensor:
-        return self._ranks.inflow.broadcast(x, source=1 - self._ranks.inflow.rank)
 
 
 def _sampling_rows(step: Step) -> list[int]:

@@ -42,9 +42,9 @@ def splice_units(
         ranks.tp.broadcast(rows)
         stream[index] = rows[:, 0]
     else:
-        ranks.inflow.broadcast(rows, source=1 - ranks.inflow.rank)
+        ranks.receive(rows)
     if not model.is_last and model.layers.stop < levels:
-        ranks.outflow.post(rows)
+        ranks.pass_on(rows)
 
     deepstack = None
     if levels:

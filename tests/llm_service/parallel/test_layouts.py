@@ -52,6 +52,16 @@ def test_every_golden_gives_its_tokens(name):
     assert seen["kimi"][2] == (text["num_hidden_layers"] - text["first_k_dense_replace"]) * text["num_experts_per_tok"]
 
 
+def tokens_are_right(engine, golden):
+    return [answer.token_ids for answer in engines.run(engine, golden.submits, golden.embeddings)] == golden.expected
+
+
+def test_deepstack_rows_reach_a_later_stage(reference):
+    """Its first stage has two layers, and the tower gives rows for three."""
+    name = "qwen3-vl-tiny"
+    assert groups.on_every_golden(ParallelLayout(pp=2), tokens_are_right, only=[name]) == {name: True}
+
+
 def score_and_penalise(engine, golden):
     submits = golden.changed(sampling=Sampling(6, temperature=1, seed=3, frequency_penalty=1, prompt_logprobs=0))[:3]
     answers = engines.run(engine, submits, golden.embeddings)
