@@ -23,6 +23,7 @@ from modeling.device import choose_device, choose_dtype, dtype_name
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import DEFAULT_MODEL
 from processors.base import load_processor
+from processors.inputs import Samples
 from processors.options import MediaLimits
 from protocol.errors import SetupError, Unavailable
 from protocol.transport.memory import share
@@ -123,7 +124,10 @@ class Encoder:
             raise MediaError(f"This model has no {unit.tower} tower.")
         if self._jpegs and (pixels := self._jpegs.load(self.processor.read_recipe(unit), source)):
             return pixels
-        return self.processor.load(unit, source)
+        media = self.processor.load(unit, source)
+        if isinstance(media, Samples) and media.language:
+            self._load_whisper().check_language(media.language)
+        return media
 
     def _encode_and_check(self, units: list[Unit], media: list[Any]) -> list[Outcome]:
         try:

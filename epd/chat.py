@@ -1,7 +1,6 @@
 """`epd chat`: one question about some files. The answer streams to stdout, and everything else goes to stderr."""
 
 import base64
-import io
 import json
 import re
 import sys
@@ -12,13 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from av.stream import Disposition
-from PIL import Image
 
 from epd.options import ChatOptions, ClientOptions
-from processors.media.container import open_container
-from processors.media.image import FORMATS
-from processors.options import MediaLimits
+from processors.media.kinds import find_kind
 from protocol.errors import SetupError
 from protocol.units import MediaError, Modality
 
@@ -56,12 +51,9 @@ def run(target: ClientOptions, options: ChatOptions) -> int:
 
 
 def kind_of(data: bytes) -> Modality:
-    """An animated GIF counts as a video, and a recording's cover does not."""
-    with suppress(Exception), Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        return "video" if image.format == "GIF" and getattr(image, "is_animated", False) else "image"
-    with open_container(data, "video", MediaLimits.max_image_pixels) as container:
-        moving = any(not stream.disposition & Disposition.attached_pic for stream in container.streams.video)
-        return "video" if moving else "audio"
+    """A document counts as an image."""
+    kind = find_kind(data)
+    return "image" if kind == "document" else kind
 
 
 def _read(file: str) -> tuple[Modality, bytes]:

@@ -50,7 +50,8 @@ def _sample(checkpoint: Checkpoint, folder: str, pattern: str) -> dict[str, str]
                 for name, tensor in json.loads(header).items():
                     if re.match(pattern, name):
                         start, end = tensor["data_offsets"]
-                        file.seek(8 + len(header) + (middle := (start + end) // 2))
+                        middle = (start + end) // 2
+                        file.seek(8 + len(header) + middle)
                         samples[name] = hashlib.sha256(file.read(min(SAMPLE_BYTES, end - middle))).hexdigest()
         except ValueError:
             raise SetupError(f"{shard} of {checkpoint.name} is damaged or cut short. Download it again.") from None

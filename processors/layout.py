@@ -41,6 +41,9 @@ class Layout:
     sources: dict[bytes, bytes]  # by `Unit.source`
     notes: tuple[str, ...] = ()  # for the client: what of the file the model does not get
 
+    def rows(self) -> list[Rows]:
+        return [piece for piece in self.pieces if isinstance(piece, Rows)]
+
 
 @dataclass(frozen=True, slots=True)
 class Work:

@@ -41,13 +41,11 @@ class Loader:
     def load_sound(self, recipe: Sound, source: bytes) -> Samples:
         track = load_track(source)
         stop = recipe.start + recipe.num_samples
-        if (
-            not -recipe.num_samples
-            < recipe.start
-            < track.num_samples
-            <= self._limits.max_audio_seconds * track.rate + 1
-        ):
-            raise MediaError("The unit does not match its source, or the sound is too long (--max-audio-seconds).")
+        if stop <= 0 or recipe.start >= track.num_samples:
+            raise MediaError("The unit does not match its source.")
+        longest = self._limits.max_audio_seconds
+        if track.num_samples > longest * track.rate + 1:
+            raise MediaError(f"The sound is longer than {longest:g} seconds (--max-audio-seconds).")
         if not recipe.speech:
             return Samples(track.read(recipe.start, stop), recipe.padded_ending)
         return Samples(read_window(track, recipe.start, stop), language=recipe.language)

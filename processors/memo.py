@@ -13,7 +13,9 @@ class Memo(Generic[T]):
     """Keeps the values used last, within a count and a size. Threads that want the same value share one computation."""
 
     def __init__(self, max_items: int, max_bytes: int, weigh: Callable[[T], int]) -> None:
-        self._max_items, self._max_bytes, self._weigh = max_items, max_bytes, weigh
+        self._max_items = max_items
+        self._max_bytes = max_bytes
+        self._weigh = weigh
         self._lock = threading.Lock()
         self._kept: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._pending: dict[Hashable, Future[T]] = {}
@@ -47,4 +49,5 @@ class Memo(Generic[T]):
             self._kept[key] = (value, size)
             self.num_bytes += size
             while self.num_bytes > self._max_bytes or len(self._kept) > self._max_items:
-                self.num_bytes -= self._kept.popitem(last=False)[1][1]
+                _, (_, oldest_size) = self._kept.popitem(last=False)
+                self.num_bytes -= oldest_size

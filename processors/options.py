@@ -8,6 +8,10 @@ from typing import Annotated, Literal
 import msgspec
 
 from protocol.errors import SetupError
+from protocol.units import MediaError
+
+MAX_FPS = 1000  # which takes every frame
+ALL_FRAMES = -1
 
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Alpha = Literal["white", "discard"] | tuple[Level, Level, Level]  # or the RGB colour that transparency is laid on
@@ -45,6 +49,10 @@ class MediaLimits:
         if (folder := self.allowed_local_media_path) and not Path(folder).expanduser().is_dir():
             raise SetupError(f"--allowed-local-media-path {folder} is not a folder. Create it, or name another.")
 
+    def check_file_size(self, num_bytes: int) -> None:
+        if num_bytes > self.max_media_bytes:
+            raise MediaError(f"The file is larger than {self.max_media_bytes:,} bytes (--max-media-bytes).")
+
 
 class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A part's `detail` and the request's `mm_processor_kwargs`. None leaves the choice to the checkpoint."""
@@ -56,5 +64,28 @@ class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_pixels: int | None = None
     use_audio_in_video: bool | None = None
     alpha: Alpha = "white"
-    num_frames: int | None = None  # that many, evenly spread; -1 is all
+    num_frames: int | None = None  # that many, evenly spread, or ALL_FRAMES
     do_sample_frames: bool | None = None  # False takes every frame
+
+    def check(self, limits: MediaLimits) -> None:
+        ceilings = {
+            "fps": MAX_FPS,
+            "max_frames": limits.max_video_frames,
+            "min_pixels": limits.max_image_pixels,
+            "max_pixels": 1 << 40,
+        }
+        if self.num_frames != ALL_FRAMES:
+            ceilings["num_frames"] = limits.max_video_frames
+        for name, ceiling in ceilings.items():
+            value = getattr(self, name)
+            if value is not None and not 0 < value <= ceiling:
+                raise MediaError(f"{name} must be above 0 and at most {ceiling}.")
+
+    def as_rate(self, limits: MediaLimits) -> "MediaOptions":
+        """The same choice of frames in terms of `fps` and `max_frames`, by which every family samples."""
+        if self.num_frames is None and self.do_sample_frames is not False:
+            return self
+        most = self.max_frames or limits.max_video_frames
+        if self.num_frames not in (None, ALL_FRAMES):
+            most = min(most, self.num_frames)
+        return msgspec.structs.replace(self, fps=self.fps or MAX_FPS, max_frames=most)

@@ -12,6 +12,7 @@ from torch import Tensor
 from encoder_service.towers.block import Attention, Block, Mlp, read_qkv, run_blocks
 from encoder_service.towers.convolution import Convolution
 from encoder_service.towers.dense import dense
+from encoder_service.towers.hearing import find_loop, is_silent, is_steady
 from encoder_service.towers.mel import Mel, mel_filters
 from encoder_service.towers.patches import upload
 from modeling.kernels.tower_attention import Packing
@@ -21,12 +22,10 @@ from modeling.loading.weights import Weights, open_weights
 from modeling.norms import LayerNorm
 from processors.inputs import Samples
 from protocol.errors import SetupError
+from protocol.units import MediaError
 
 _EPS = 1e-5
-# The publisher's rule: a window is silent if the model says so at its start, unless it is sure of the text after all.
-_NO_SPEECH_PROBABILITY = 0.6
-_SURE_LOGPROB = -1.0
-_MUTED_PEAK = 1e-4  # -80 dB. That rule lets through the word that the model is sure it hears in a muted track.
+_FASTEST_SPEECH = 14  # tokens a second. Text that comes faster and repeats itself is a loop
 
 
 def read_block(
@@ -91,7 +90,8 @@ class Whisper:
         self.tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self.no_speech = self.tokenizer.token_to_id("<|nospeech|>") or self.tokenizer.token_to_id("<|nocaptions|>")
         self.no_timestamps = self.tokenizer.get_vocab()["<|notimestamps|>"]
-        self.num_samples = sound["chunk_length"] * sound["sampling_rate"]
+        self.rate: int = sound["sampling_rate"]
+        self.num_samples = sound["chunk_length"] * self.rate
         width, bands, points = config["d_model"], config["num_mel_bins"], sound["n_fft"]
         filters = mel_filters(sound["sampling_rate"], points, bands, 0, sound["sampling_rate"] / 2, slaney=True)
         self.mel = Mel(device, points, sound["hop_length"], points, filters)
@@ -116,8 +116,13 @@ class Whisper:
         self.generate(self.listen(Samples(np.zeros(self.num_samples, np.float32))))
 
     def __call__(self, batch: Sequence[Samples]) -> list[str]:
-        tokens = [self.generate(self.listen(one)) if np.abs(one.values).max() > _MUTED_PEAK else [] for one in batch]
-        return [self.tokenizer.decode(ids).strip() for ids in tokens]
+        return [self._transcribe(samples) for samples in batch]
+
+    def _transcribe(self, samples: Samples) -> str:
+        if is_steady(samples.values, self.rate):
+            return ""
+        tokens = self.generate(self.listen(samples), samples.language, seconds=len(samples.values) / self.rate)
+        return self.tokenizer.decode(tokens).strip()
 
     def listen(self, samples: Samples) -> Tensor:
         """The encoder's [positions, width] for a window, which is first filled up with silence."""
@@ -128,33 +133,55 @@ class Whisper:
         x = F.gelu(self.conv2(F.gelu(self.conv1(mel.T.to(self.embed.dtype))))) + self.sound_positions
         return self.sound_norm(run_blocks(self.blocks, x, Packing.of([len(x)], x.device)))
 
-    def generate(self, sound: Tensor) -> list[int]:
-        """The greedy text tokens, in the language that is heard; none for silence."""
-        settings, max_tokens = self.generation, len(self.text_positions)
-        caches = [layer.start(sound, max_tokens) for layer in self.layers]
-        logits = self._step(settings["decoder_start_token_id"], 0, caches)
+    def generate(self, sound: Tensor, language: str | None = None, seconds: float = 30.0) -> list[int]:
+        """The greedy text tokens, in `language` or the one that is heard; none for silence."""
+        caches = [layer.start(sound, len(self.text_positions)) for layer in self.layers]
+        logits = self._step(self.generation["decoder_start_token_id"], 0, caches)
         no_speech = float(logits.softmax(-1)[self.no_speech])
-        prompt = [self.no_timestamps]
-        if languages := list(settings.get("lang_to_id", {}).values()):  # an English-only model has none
-            prompt = [languages[int(logits[languages].argmax())], settings["task_to_id"]["transcribe"], *prompt]
+        prompt = self._prompt(logits, language)
         for position, token in enumerate(prompt, 1):
             logits = self._step(token, position, caches)
+        tokens, logprob = self._write(logits, len(prompt) + 1, caches, int(_FASTEST_SPEECH * max(1, seconds)))
+        return [] if is_silent(no_speech, logprob / (len(tokens) + 1)) else tokens
 
+    def check_language(self, language: str | None) -> None:
+        known = self.generation.get("lang_to_id") or ["<|en|>"]
+        if language and f"<|{language}|>" not in known:
+            raise MediaError(f"The speech-to-text model does not know the language {language[:20]!r}.")
+
+    def _prompt(self, logits: Tensor, language: str | None) -> list[int]:
+        """`logits` follow the start token, and say which language is heard."""
+        languages = self.generation.get("lang_to_id")
+        if not languages:  # an English-only model
+            return [self.no_timestamps]
+        choices = [languages[f"<|{language}|>"]] if language else list(languages.values())
+        return [choices[int(logits[choices].argmax())], self.generation["task_to_id"]["transcribe"], self.no_timestamps]
+
+    def _write(self, logits: Tensor, start: int, caches: list[_Cache], most_spoken: int) -> tuple[list[int], float]:
+        """The text from position `start`, and its logprob. A loop is cut where the model came nearest to ending it."""
+        settings = self.generation
         end = settings["eos_token_id"]
         suppressed = torch.zeros_like(logits)
         suppressed[settings.get("suppress_tokens") or []] = -torch.inf
         suppressed[end + 1 :] = -torch.inf  # control tokens and timestamps
         logits[settings.get("begin_suppress_tokens") or []] = -torch.inf
-        tokens, total = [], 0.0
-        for position in range(len(prompt) + 1, max_tokens):
-            logprob, best = (logits + suppressed).log_softmax(-1).max(-1)
-            total += float(logprob)
-            if (token := int(best)) == end:
+        tokens: list[int] = []
+        total = 0.0
+        endings = []  # for each number of tokens, the logprob of a text that ends there
+        for position in range(start, len(self.text_positions)):
+            logprobs = (logits + suppressed).log_softmax(-1)
+            token = int(logprobs.argmax())
+            best, ending = logprobs[[token, end]].tolist()
+            endings.append(total + ending)
+            if len(tokens) > most_spoken and (loop := find_loop(tokens)) is not None:
+                length = max(range(loop + 1, len(endings)), key=endings.__getitem__)
+                return tokens[:length], endings[length]
+            total += best
+            if token == end:
                 break
             tokens.append(token)
             logits = self._step(token, position, caches)
-        silent = no_speech > _NO_SPEECH_PROBABILITY and total / (len(tokens) + 1) < _SURE_LOGPROB
-        return [] if silent else tokens
+        return tokens, total
 
     def _step(self, token: int, position: int, caches: list[_Cache]) -> Tensor:
         x = (self.embed[token] + self.text_positions[position])[None]

@@ -9,23 +9,25 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.kimi_dialects import media_settings
 from processors.base import Piece, Processor, pixel_ceiling, refuse_options
 from processors.layout import Rows
-from processors.media.image import probe_image
 from processors.media.recipes import Picture, Recipe, Size
 from processors.media.video import probe_video
 from processors.options import MediaLimits, MediaOptions
 from protocol.units import Modality, Unit
 
-OPENING, CLOSING = "<|media_begin|>{}<|media_content|>", "<|media_end|>"
+OPENING = "<|media_begin|>{}<|media_content|>"
+CLOSING = "<|media_end|>"
 
 
 class KimiProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint, dtype: str, limits: MediaLimits) -> None:
-        self._settings = settings = media_settings(checkpoint)
+        settings = media_settings(checkpoint)
+        self._settings = settings
         markers: dict[Modality, str] = {
             "image": OPENING.format("image") + "<|media_pad|>" + CLOSING,
             "video": checkpoint.config.get("video_placeholder", "<|kimi_k25_video_placeholder|>"),
         }
-        super().__init__(checkpoint, dtype, limits, markers, settings, {"": r"(model\.)?(vision_tower|mm_projector)\."})
+        tensors = {"": r"(model\.)?(vision_tower|mm_projector)\."}
+        super().__init__(checkpoint, dtype, limits, markers, settings, tensors)
         self._patch: int = settings["patch_size"]
         self._cell: int = self._patch * settings["merge_kernel_size"]  # the pixels along one token's side
         self._max_side: int = self._patch * settings["patch_limit_on_one_side"]
@@ -35,9 +37,9 @@ class KimiProcessor(Processor):
         self._fps: float = settings["sample_fps"]
         self._token_id: int = checkpoint.config["media_placeholder_token_id"]
 
-    def _plan_image(self, data: bytes, name: bytes, options: MediaOptions) -> Iterator[Piece]:
+    def _plan_still(self, size: Size, name: bytes, options: MediaOptions) -> Iterator[Piece]:
         refuse_options(options, "min_pixels")
-        picture = self._picture(probe_image(data, self.limits), self._image_patches, options)
+        picture = self._picture(size, self._image_patches, options)
         yield from self._enclose(self._unit(name, picture), "image")
 
     def _plan_video(self, data: bytes, sources: dict[bytes, bytes], options: MediaOptions) -> Iterator[Piece]:
@@ -60,10 +62,13 @@ class KimiProcessor(Processor):
         width, height = recipe.size
         if recipe.size != self._padded(recipe.resizes[0]) or len(recipe.frames) > self._chunk:
             return None
-        return width * height // self._cell**2, max(1, len(recipe.frames)) * width * height // self._patch**2
+        num_rows = width * height // self._cell**2
+        num_patches = max(1, len(recipe.frames)) * width * height // self._patch**2
+        return num_rows, num_patches
 
     def _enclose(self, unit: Unit, modality: Modality) -> tuple[Piece, ...]:
-        return OPENING.format(modality), Rows(unit, 0, unit.num_rows, self._token_id, modality), CLOSING
+        rows = Rows(unit, offset=0, count=unit.num_rows, token_id=self._token_id, modality=modality)
+        return OPENING.format(modality), rows, CLOSING
 
     def _picture(self, size: Size, max_patches: int, options: MediaOptions) -> Picture:
         width, height = size
@@ -72,7 +77,7 @@ class KimiProcessor(Processor):
         if ceiling := pixel_ceiling(options):
             scale = min(scale, sqrt(ceiling / (width * height)))
         width, height = (min(self._max_side, max(1, int(length * scale))) for length in size)
-        return Picture(self._padded((width, height)), options.alpha, ((width, height),))
+        return Picture(self._padded((width, height)), options.alpha, resizes=((width, height),))
 
     def _padded(self, size: Size) -> Size:
         return ceil(size[0] / self._cell) * self._cell, ceil(size[1] / self._cell) * self._cell

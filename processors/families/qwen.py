@@ -9,7 +9,6 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.qwen_dialects import read_media_settings
 from processors.base import Piece, Processor, pixel_ceiling, refuse_options
 from processors.layout import Grid, Rows
-from processors.media.image import probe_image
 from processors.media.recipes import Picture, Recipe, Size
 from processors.media.video import Video, probe_video
 from processors.options import MediaLimits, MediaOptions
@@ -42,9 +41,6 @@ class QwenProcessor(Processor):
             "video": f"{OPENING}<|video_pad|>{CLOSING}",
         }
         super().__init__(checkpoint, dtype, limits, markers, [self._image, video], {"": r"(model\.)?visual\."})
-
-    def _plan_image(self, data: bytes, name: bytes, options: MediaOptions) -> Iterator[Piece]:
-        return self._plan_still(probe_image(data, self.limits), name, options)
 
     def _plan_still(self, size: Size, name: bytes, options: MediaOptions) -> Iterator[Piece]:
         least, most = self._areas(self._image["min_pixels"], self._image["max_pixels"], options)

@@ -11,19 +11,20 @@ from PIL.Image import Resampling
 from modeling.loading.checkpoint import Checkpoint
 from processors.base import Piece, Processor, refuse_options
 from processors.layout import Rows
-from processors.media.image import probe_image
 from processors.media.recipes import Box, Picture, Recipe, Size
 from processors.media.video import probe_video
 from processors.options import MediaLimits, MediaOptions
 from protocol.units import MediaError, Modality, Unit
 
-FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
+FENCE = "<fake_token_around_image>"
+WHOLE = "<global-img>"
 VIDEO_INTRO = "You are provided the following series of {count} frames from a {duration} [H:MM:SS] video.\n"
 
 
 class SmolVlmProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint, dtype: str, limits: MediaLimits) -> None:
-        settings, config = checkpoint.json("preprocessor_config.json"), checkpoint.config
+        settings = checkpoint.json("preprocessor_config.json")
+        config = checkpoint.config
         tensors = {"": r"model\.(vision_model|connector)\."}
         super().__init__(checkpoint, dtype, limits, {"image": "<image>", "video": "<video>"}, settings, tensors)
         self._side: int = settings["max_image_size"]["longest_edge"]
@@ -35,9 +36,10 @@ class SmolVlmProcessor(Processor):
         self._num_rows: int = self._num_patches // config["scale_factor"] ** 2
         self._token_id: int = config["image_token_id"]
 
-    def _plan_image(self, data: bytes, name: bytes, options: MediaOptions) -> Iterator[Piece]:
+    def _plan_still(self, size: Size, name: bytes, options: MediaOptions) -> Iterator[Piece]:
         self._check_pixels(options)
-        side, resizes = self._side, self._resizes(probe_image(data, self.limits), options)
+        side = self._side
+        resizes = self._resizes(size, options)
         width, height = resizes[-1]
 
         def unit(tile: Box | None) -> Unit:
@@ -49,7 +51,7 @@ class SmolVlmProcessor(Processor):
         for top in range(0, height, side):
             for left in range(0, width, side):
                 yield f"{FENCE}<row_{top // side + 1}_col_{left // side + 1}>"
-                yield Rows(unit((left, top, left + side, top + side)), 0, self._num_rows, self._token_id, "image")
+                yield self._rows(unit((left, top, left + side, top + side)), "image")
             yield "\n"
         yield "\n"
         yield from self._whole(unit((0, 0, width, height)), "image")
@@ -74,10 +76,15 @@ class SmolVlmProcessor(Processor):
     def _measure(self, recipe: Recipe) -> tuple[int, int] | None:
         if not isinstance(recipe, Picture) or recipe.size != (self._side, self._side) or len(recipe.frames) > 1:
             return None
-        return (self._num_rows, self._num_patches) if recipe.tile or recipe.resizes[-1:] == (recipe.size,) else None
+        if not recipe.tile and recipe.resizes[-1:] != (recipe.size,):
+            return None
+        return self._num_rows, self._num_patches
+
+    def _rows(self, unit: Unit, modality: Modality) -> Rows:
+        return Rows(unit, offset=0, count=self._num_rows, token_id=self._token_id, modality=modality)
 
     def _whole(self, unit: Unit, modality: Modality) -> tuple[Piece, ...]:
-        return FENCE + WHOLE, Rows(unit, 0, self._num_rows, self._token_id, modality), FENCE
+        return FENCE + WHOLE, self._rows(unit, modality), FENCE
 
     def _check_pixels(self, options: MediaOptions) -> None:
         refuse_options(options, "min_pixels")
@@ -87,15 +94,12 @@ class SmolVlmProcessor(Processor):
     def _resizes(self, size: Size, options: MediaOptions) -> tuple[Size, ...]:
         """The sizes that an image goes through. The last is a whole number of tiles."""
         side = self._side
-        # The checkpoint's rule, in its own order of rounding: fit the longer side, then stretch both to whole tiles.
-        long, short = max(size), min(size)
-        wide = size[0] >= size[1]
-        short = int(self._longest / (long / short)) if wide else int(self._longest * (short / long))
-        long, short = self._longest, max(1, short + short % 2)
-        fitted = (long, short) if wide else (short, long)
+        fitted = self._fit(size)
         if options.detail == "low" or not self._splits:
             return fitted, (side, side)
-        aspect, long = fitted[0] / fitted[1], ceil(long / side) * side
+        # The checkpoint's rule then stretches both sides to whole tiles.
+        aspect = fitted[0] / fitted[1]
+        long = ceil(self._longest / side) * side
         stretched = (long, int(long / aspect)) if aspect >= 1 else (int(long * aspect), long)
         full = [max(1, ceil(length / side)) for length in stretched]
 
@@ -107,11 +111,25 @@ class SmolVlmProcessor(Processor):
         canvas = (grid[0] * side, grid[1] * side)
         return (fitted, canvas) if grid == full else (canvas,)
 
+    def _fit(self, size: Size) -> Size:
+        """Brings the longer side to the checkpoint's length, in the checkpoint's own order of rounding."""
+        width, height = size
+        if width >= height:
+            return self._longest, _even(int(self._longest / (width / height)))
+        return _even(int(self._longest * (width / height))), self._longest
+
+
+def _even(length: int) -> int:
+    return max(1, length + length % 2)
+
 
 def sample_frames(num_frames: int, rate: float, fps: float, max_frames: int) -> list[int]:
     duration = num_frames / rate
-    first, last = 0, num_frames - 1
+    first = 0
+    last = num_frames - 1
     if duration - 2 > max_frames * fps and int(rate) < min(last, int(num_frames - rate)):
-        first, last = int(rate), min(last, int(num_frames - rate))  # a long video loses a second at each end
+        # A long video loses a second at each end.
+        first = int(rate)
+        last = min(last, int(num_frames - rate))
     count = max(1, min(round(fps * duration), max_frames))
     return np.unique(np.linspace(first, last, count, dtype=int)).tolist()

@@ -39,7 +39,8 @@ class Allowance:
 
     def __init__(self, limits: MediaLimits, count: Callable[[int], None] = lambda num_bytes: None) -> None:
         """`count` is told of every byte taken, and may refuse it by raising."""
-        self._limit = self._left = limits.max_request_media_bytes
+        self._limit = limits.max_request_media_bytes
+        self._left = self._limit
         self._count = count
         self._lock = threading.Lock()
 
@@ -53,7 +54,8 @@ class Allowance:
 
 def decode_base64(text: str, start: int = 0) -> bytes:
     """Takes either alphabet, line breaks and missing padding."""
-    data, letters = io.BytesIO(), b""
+    data = io.BytesIO()
+    letters = b""
     try:
         for offset in range(start, len(text), SLICE):
             letters += text[offset : offset + SLICE].encode("ascii").translate(URL_SAFE, b" \t\r\n")
@@ -149,24 +151,20 @@ class Fetcher:
     async def close(self) -> None:
         await self._pool.aclose()
 
-    def _check_size(self, num_bytes: int) -> None:
-        if num_bytes > self._limits.max_media_bytes:
-            raise MediaError(f"The file is larger than {self._limits.max_media_bytes:,} bytes (--max-media-bytes).")
-
     def _inline(self, url: str) -> bytes:
         if url[: len(FRAMES_URL)].lower() == FRAMES_URL:
             frames = url[len(FRAMES_URL) :].rstrip(",").split(",", self._limits.max_video_frames)
             if len(frames) > (most := self._limits.max_video_frames):
                 raise MediaError(f"The frames are over the limit of {most} (--max-video-frames).")
             data = join_frames([decode_base64(unquote(frame)) for frame in frames])
-            self._check_size(len(data))
+            self._limits.check_file_size(len(data))
             return data
         # The last comma, since a parameter can hold one (`;codecs=vp8,opus`) and base64 cannot.
         start = url.rfind(",", 0, 1024) + 1
         if "base64" not in (parameter.strip(" ,") for parameter in url[:start].lower().split(";")[1:]):
             raise MediaError("A data URL must have the form data:TYPE;base64,DATA.")
         data = decode_base64(unquote(url[start:])) if "%" in url else decode_base64(url, start)
-        self._check_size(len(data))
+        self._limits.check_file_size(len(data))
         return data
 
     def _read(self, url: str, allowance: Allowance) -> bytes:
@@ -176,7 +174,7 @@ class Fetcher:
             parts = urlsplit(url)
             path = Path(unquote(parts.path)).resolve()
             if parts.netloc in ("", "localhost") and path.is_relative_to(self._folder) and path.is_file():
-                self._check_size(num_bytes := path.stat().st_size)
+                self._limits.check_file_size(num_bytes := path.stat().st_size)
                 allowance.take(num_bytes)
                 return path.read_bytes()
         except MediaError:
@@ -207,11 +205,11 @@ class Fetcher:
                 if response.status != 200:
                     raise MediaError(f"The URL answered with HTTP status {response.status}.")
                 if (length := headers.get("content-length", "")).isdecimal():
-                    self._check_size(int(length))
+                    self._limits.check_file_size(int(length))
                 body = io.BytesIO()
                 async for chunk in response.aiter_stream():
                     allowance.take(body.write(chunk))
-                    self._check_size(body.tell())
+                    self._limits.check_file_size(body.tell())
             # Object stores send a file as it was stored, whatever encoding was asked for.
             encodings = headers.get_list("content-encoding", split_commas=True)
             encodings = [encoding.lower() for encoding in encodings]
@@ -232,7 +230,7 @@ class Fetcher:
                 if not piece:
                     raise zlib.error
                 allowance.take(body.write(inflater.decompress(piece)))
-                self._check_size(body.tell())
+                self._limits.check_file_size(body.tell())
                 position += len(piece) - len(inflater.unused_data)
                 await asyncio.sleep(0)
         return body.getvalue()

@@ -57,6 +57,10 @@ class SoundTrack(msgspec.Struct, frozen=True, array_like=True):
     rate: int
     num_samples: int
 
+    @property
+    def seconds(self) -> float:
+        return self.num_samples / self.rate
+
     def cut(self, start: int, stop: int) -> bytes:
         """The source from which samples [start, stop) can be read."""
         packets = self._packets_between(*self._span(start, stop))

@@ -67,6 +67,10 @@ class Video:
     def size(self) -> Size:
         return upright_size(self.track.size, self.track.orientation)
 
+    @property
+    def seconds(self) -> float:
+        return len(self.frames) / self.rate
+
     def held_until(self, seconds: float) -> "Video":
         """The video with its last frame left on screen, as a player leaves it while the sound goes on."""
         num_missing = math.ceil(seconds * self.rate) - len(self.frames)

@@ -12,8 +12,9 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import Processor
 from processors.media.audio import decode_recording, split_at_pauses
+from processors.media.frames import join_frames
 from processors.memo import Memo
-from processors.options import MediaLimits
+from processors.options import MediaLimits, MediaOptions
 from protocol.units import MediaError
 from tests.paths import KIMI, MEDIA, SMOLVLM
 from tests.processors.media.files import MODELS, load_all, make_processor, make_video, plan, repeat, save, units_of
@@ -82,6 +83,41 @@ def test_frame_options_change_the_frames(family):
             num_frames(**options)
     processor = make_processor(family, MediaLimits(max_video_frames=2))
     assert num_frames() == 2
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_number_of_frames_can_be_asked_for(family):
+    processor = make_processor(family)
+    video = make_video("mp4", "mpeg4", count=20)
+    for options, expected in (({"num_frames": 6}, 6), ({"num_frames": -1}, 20), ({"do_sample_frames": False}, 20)):
+        loaded = load_all(processor, plan(processor, "video", video, **options))
+        assert sum(len(pixels.frames) for pixels in loaded) == expected
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("count", [1, 4, 5])
+def test_every_frame_of_a_list_is_shown_at_the_rate_given(family, count):
+    processor = make_processor(family)
+    levels = [40 * index for index in range(count)]
+    data = join_frames([save(Image.new("L", (64, 64), level), "PNG") for level in levels])
+    layout = plan(processor, "video", data, fps=0.1)
+    shown = [int(frame[0, 0, 0]) for pixels in load_all(processor, layout) for frame in pixels.frames]
+    assert list(dict.fromkeys(shown)) == levels
+    assert count < 5 or "00:40" in "".join(piece for piece in layout.pieces if isinstance(piece, str))
+
+
+@pytest.mark.parametrize(("modality", "file"), [("image", "card.png"), ("video", "clip.mp4"), ("audio", "speech.wav")])
+@pytest.mark.parametrize("family", MODELS)
+def test_no_unit_is_shared_between_salts(family, modality, file):
+    processor = make_processor(family)
+    data = (MEDIA / file).read_bytes()
+
+    def keys(salt):
+        if modality not in processor.markers:
+            return {unit.key for unit, _ in processor.plan_speech(data, salt)}
+        return {unit.key for unit in units_of(processor.plan(modality, data, MediaOptions(), salt))}
+
+    assert keys("a") == keys("a") and len(keys("a") | keys("b") | keys(None)) == 3 * len(keys(None))
 
 
 def test_a_recent_plan_is_reused_only_for_the_same_options():

@@ -80,7 +80,7 @@ def test_failures_say_what_to_do(server_of, chat):
             (["What?", f"--url=http://127.0.0.1:{silent.getsockname()[1]}"], "Start one with `epd serve`"),
             (["What?", url], "--api-key"),
             (["What?", MEDIA / "absent.jpg", url, key], "Cannot read"),
-            (["What?", MEDIA / "document.pdf", url, key], "document.pdf is not an image"),
+            (["What?", MEDIA / "error_page.jpg", url, key], "error_page.jpg is not an image"),
             (["What?", MEDIA / "card.png", MEDIA / "truncated.jpg", url, key], "truncated.jpg: The image is damaged"),
         ]:
             status, out, err = chat(*arguments)

@@ -10,8 +10,10 @@ from encoder_service.towers.whisper import Whisper
 from modeling.options import ModelOptions
 from processors.base import load_processor
 from processors.inputs import Samples
+from processors.media.audio import decode_recording
 from processors.options import MediaLimits
 from protocol.errors import SetupError
+from protocol.units import MediaError
 from tests.encoder_service.towers.loading import assert_within, load_media, load_tower, open_checkpoint
 from tests.paths import KIMI, MEDIA, SMOLVLM
 
@@ -51,6 +53,21 @@ def test_whisper_matches_transformers(whisper):
 def test_silence_has_no_transcript(whisper):
     hiss = np.random.default_rng(0).normal(0, 0.003, 80_000).astype(np.float32)
     assert whisper([Samples(np.zeros(80_000, np.float32)), Samples(hiss)]) == ["", ""]
+
+
+def test_clicks_have_no_transcript(whisper):
+    times = np.arange(80_000) / 16_000
+    clicks = np.random.default_rng(0).normal(0, 1, 80_000) * np.where(times % 0.7 < 0.02, 0.2, 0.002)
+    assert whisper([Samples(clicks.astype(np.float32))]) == [""]
+
+
+@torch.inference_mode()
+def test_a_named_language_is_used_or_refused(whisper):
+    wave = decode_recording((MEDIA / "speech.wav").read_bytes(), 16_000, MediaLimits())
+    sound = whisper.listen(Samples(wave))
+    assert whisper.generate(sound) == whisper.generate(sound, "en") != whisper.generate(sound, "ru", seconds=1)
+    with pytest.raises(MediaError, match="language 'xx'"):
+        whisper.check_language("xx")
 
 
 def test_other_models_cannot_transcribe(device):

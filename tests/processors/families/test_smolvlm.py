@@ -14,7 +14,7 @@ from transformers.models.smolvlm.processing_smolvlm import SmolVLMProcessor
 from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from processors import base
+from processors.media import pages
 from protocol.units import MediaError
 from tests.paths import MEDIA, SMOLVLM
 from tests.processors.media.files import decode_plainly, load_all, make_processor, make_video, plan, save, units_of
@@ -70,8 +70,8 @@ def test_auto_uses_only_the_tiles_that_cover_the_image(processor, size, options,
 
 
 def test_tiles_share_one_decode(monkeypatch):
-    calls, decode, processor = [], base.decode_image, make_processor("smolvlm")
-    monkeypatch.setattr(base, "decode_image", lambda *arguments: calls.append(1) or decode(*arguments))
+    calls, decode, processor = [], pages.decode_image, make_processor("smolvlm")
+    monkeypatch.setattr(pages, "decode_image", lambda *arguments: calls.append(1) or decode(*arguments))
     assert len(load_all(processor, plan(processor, "image", MEDIA / "photos/astronaut.jpg", detail="high"))) == 17
     assert len(calls) == 1
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gzip
 import ipaddress
 import ssl
 import subprocess
@@ -21,6 +22,7 @@ from protocol.units import MediaError
 
 DATA = bytes(range(256)) + b"\xff"
 TEXT = base64.b64encode(DATA).decode()
+DEFLATED = {"/gzip": gzip.compress(DATA), "/half": gzip.compress(DATA)[:99], "/zeros": gzip.compress(bytes(1 << 24))}
 OWN = {"allowed_media_network": ("127.0.0.1",)}
 
 
@@ -29,8 +31,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.seen.append((self.headers["Host"].split(":")[0], self.client_address))
+        self.server.logins.append(self.headers["Authorization"])
+        if self.path in DEFLATED:
+            self.send_response(200)
+            self.send_header("Content-Encoding", "gzip")
+            self.send_header("Content-Length", str(len(DEFLATED[self.path])))
+            self.end_headers()
+            self.wfile.write(DEFLATED[self.path])
+            return
         port = self.server.server_port
         onward = {"/moved": "/file", "/loop": "/loop", "/away": f"http://other.test:{port}/", "/disk": "file:///x"}
+        onward["/mirror"] = f"http://mirror.test:{port}/file"
         self.send_response(302 if self.path in onward else 404 if self.path == "/missing" else 200)
         if self.path in onward:
             self.send_header("Location", onward[self.path])
@@ -52,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.url = [], f"http://media.test:{server.server_port}"
+        server.logins = []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -168,3 +180,16 @@ def test_local_files_stay_inside_the_allowed_folder(tmp_path):
     for name in ("../outside.png", "link.png", "absent.png", "%00"):
         with pytest.raises(MediaError, match="no readable file"):
             fetch(f"{folder.as_uri()}/{name}", allowed_local_media_path=str(folder))
+
+
+def test_a_gzip_download_is_inflated_within_the_limit(server):
+    assert fetch(f"{server.url}/gzip", **OWN) == [DATA]
+    for path, reason in (("half", "cut short"), ("zeros", "--max-media-bytes")):
+        with pytest.raises(MediaError, match=reason):
+            fetch(f"{server.url}/{path}", max_media_bytes=100_000, **OWN)
+
+
+def test_a_password_goes_to_its_own_origin_alone(server):
+    url = server.url.replace("//", "//me:p%40ss@")
+    assert fetch(f"{url}/moved", f"{url}/mirror", **OWN) == [DATA, DATA]
+    assert server.logins == [f"Basic {base64.b64encode(b'me:p@ss').decode()}"] * 3 + [None]
