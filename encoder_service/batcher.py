@@ -155,18 +155,23 @@ class Batcher:
                 if not self._closed:
                     self._can_encode.wait()
                 return
-            batch = [self._jobs[first.key]]
-            room = self._batch_cost - first.cost
-
-            def fits(unit: Unit) -> bool:
-                # Speech is transcribed a window at a time, so a batch of it would only delay the others.
-                return unit.tower == first.tower != "speech" and unit.cost <= room
-
-            while (unit := self._decoded.pop(fits=fits)) is not None:
-                batch.append(self._jobs[unit.key])
-                room -= unit.cost
+            batch = self._fill_batch(first)
             self._can_decode.notify()
         self._run(batch)
+
+    def _fill_batch(self, first: Unit) -> list[_Job]:
+        batch = [self._jobs[first.key]]
+        if first.tower == "speech":  # transcribed a window at a time, so a batch of it would only delay the others
+            return batch
+        room = self._batch_cost - first.cost
+
+        def fits(unit: Unit) -> bool:
+            return unit.tower == first.tower and unit.cost <= room
+
+        while (unit := self._decoded.pop(fits=fits)) is not None:
+            batch.append(self._jobs[unit.key])
+            room -= unit.cost
+        return batch
 
     def _run(self, batch: list[_Job]) -> None:
         """Halves a batch that fails, for lack of memory or over one bad unit, until the cause stands alone."""

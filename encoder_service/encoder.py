@@ -50,18 +50,22 @@ class Encoder:
         self.towers = load_towers(checkpoint, self.device, self.dtype)
         self.cache = EmbeddingCache(options.embedding_cache_mb * _MIB)
         self.fault: str | None = None  # once set, only a new process can encode
-        self._model, self._working_bytes = checkpoint.options, 0
+        self._model = checkpoint.options
+        self._working_bytes = 0
         self._whisper: Whisper | None = None
-        self._whisper_lock, self._launch_lock = threading.Lock(), threading.Lock()
+        self._whisper_lock = threading.Lock()
+        self._launch_lock = threading.Lock()
 
         on_gpu = self.device.type == "cuda"
-        self._stream, self._downloads = (torch.cuda.Stream(self.device) if on_gpu else None for _ in range(2))
+        self._stream = torch.cuda.Stream(self.device) if on_gpu else None
+        self._downloads = torch.cuda.Stream(self.device) if on_gpu else None
         self._jpegs: GpuJpegs | None = None
         # The units of a clip wait for one decoder, so it takes more threads than cores to feed a GPU with video.
         num_threads = options.media_threads or min(16, num_cores()) * (2 if on_gpu else 1)
         batch_cost = options.encoder_batch_cost or (16384 if on_gpu else 1024)
         if fallback:
-            num_threads, batch_cost = min(num_threads, _FALLBACK_THREADS), min(batch_cost, _FALLBACK_BATCH_COST)
+            num_threads = min(num_threads, _FALLBACK_THREADS)
+            batch_cost = min(batch_cost, _FALLBACK_BATCH_COST)
         elif self.processor.transcribes and checkpoint.name == DEFAULT_MODEL:
             self._load_whisper()
         if self._stream is not None:
@@ -146,7 +150,8 @@ class Encoder:
         with self._launch_lock, self._computing():
             if (name := units[0].tower) == "speech":
                 return [memoryview(text.encode()) for text in self._load_whisper()(media)]
-            results = copies = self.towers[name](media)  # `results` keeps the GPU's memory until the copies are made
+            results = self.towers[name](media)  # keeps the GPU's memory until the copies are made
+            copies = results
             if stream is not None:
                 stream.wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(stream):

@@ -58,8 +58,10 @@ class FairQueue:
         """The next unit of the owners that `among` admits. One that does not fit keeps its turn, and None comes."""
         lines = (line for owner, line in self._lines.items() if among(owner))
         line = min(lines, key=lambda line: (line.due, line.cost), default=None)
-        if line is None or not fits(unit := line.head):
+        if line is None or not fits(line.head):
             return None
-        self._clock = line.served = max(self._clock, line.due)
+        unit = line.head
+        self._clock = max(self._clock, line.due)
+        line.served = self._clock
         self.remove(unit)
         return unit

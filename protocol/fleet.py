@@ -26,6 +26,7 @@ REFUSED_SECONDS = 5.0
 START_SECONDS = 2.0
 MAX_HELD_KEYS = 1 << 16
 SAME_PACE = 1.3  # equal workers measure this far apart
+UNMEASURED_PACE = 1e-4  # seconds per cost, until any worker has been measured
 
 
 class Worker(ABC):
@@ -63,9 +64,11 @@ class Forecast:
         return kind in self._best_pace
 
     def seconds(self, worker: Worker, kind: str, cost: int) -> float:
-        best = self._best_pace.get(kind, 1e-4)
+        best = self._best_pace.get(kind, UNMEASURED_PACE)
         pace = worker.link.status.pace.get(kind, best)
-        return cost * (pace if pace > SAME_PACE * best else best)
+        if pace <= SAME_PACE * best:
+            pace = best
+        return cost * pace
 
     def finish(self, worker: Worker) -> float:
         """Seconds until all that it holds now would be back."""
@@ -125,14 +128,18 @@ class Fleet(Generic[W]):
 
     def choose(self, workers: Sequence[W], key: bytes, kind: str, cost: int) -> W:
         """Where the key was last answered, since that cache has it even if it was diverted there; else by `rank`."""
-        return next((worker for worker in workers if key in worker.held), None) or rank(workers, key, kind, cost)
+        for worker in workers:
+            if key in worker.held:
+                return worker
+        return rank(workers, key, kind, cost)
 
     def remember(self, key: bytes, worker: W, num_bytes: int = 0) -> None:
         """Forgets what the worker's cache must have dropped by now, so that those keys are free to move."""
         worker.held_bytes += num_bytes - worker.held.pop(key, 0)
         worker.held[key] = num_bytes
         while worker.held_bytes > worker.link.status.cache_bytes or len(worker.held) > MAX_HELD_KEYS:
-            worker.held_bytes -= worker.held.popitem(last=False)[1]
+            _, dropped_bytes = worker.held.popitem(last=False)
+            worker.held_bytes -= dropped_bytes
 
     async def _resolve(self, name: Address) -> None:
         while True:
@@ -181,13 +188,16 @@ class Fleet(Generic[W]):
         finally:
             link.close()
 
+    def _is_wanted(self, link: Link) -> bool:
+        return link.address in self._addresses and link.status.state != "draining"
+
     async def _listen(self, worker: W) -> None:
         link = worker.link
         reason = "it is no longer wanted"
         self._workers[link.address] = worker
         try:
             # We hang up on a draining worker, not it on us: ZMQ discards what is unread when a connection ends.
-            while worker.owed.total() or (link.address in self._addresses and link.status.state != "draining"):
+            while worker.owed.total() or self._is_wanted(link):
                 message, payload = await link.receive()
                 if not isinstance(message, Status):
                     worker.handle(message, payload)

@@ -48,8 +48,9 @@ def unpack(frames: Sequence[Any]) -> tuple[Message, memoryview | None]:
         raise ProtocolError(f"a message has {len(views)} frames")
     if len(views[1]) > MAX_HEADER_BYTES:
         raise ProtocolError(f"a header has {len(views[1])} bytes")
+    payload = views[2] if len(views) == 3 else None
     try:
-        return _DECODER.decode(views[1]), views[2] if len(views) == 3 else None
+        return _DECODER.decode(views[1]), payload
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProtocolError(f"a header is malformed: {str(error)[:200]}") from None
 

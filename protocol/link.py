@@ -54,18 +54,19 @@ class Link:
 
     def __init__(self, context: zmq.asyncio.Context, address: Address, key: SharedKey) -> None:
         self.address = address
-        self.credit = Credit(0, 0)
+        self.credit = Credit(num_jobs=0, num_bytes=0)
         self.status = Status()
         self._round_trips: deque[float] = deque(maxlen=6)
         self._key = key
         self._assembly = Assembly(allocate)
         self._channel: Channel | None = None
         self._dialing: asyncio.Task[None] | None = None
-        self._socket = socket = context.socket(zmq.DEALER)
+        socket = context.socket(zmq.DEALER)
+        self._socket = socket
         socket.routing_id = os.urandom(16).hex().encode()  # names the session, so it must not be guessable
         socket.reconnect_ivl = -1
         socket.linger = 0
-        socket.sndhwm = socket.rcvhwm = 0  # credits bound both queues
+        socket.hwm = 0  # no limit on either queue: credits bound both
         socket.maxmsgsize = MAX_PAYLOAD_BYTES
         socket.ipv6 = address.is_ipv6
         key.protect(socket, "caller")

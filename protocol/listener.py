@@ -81,7 +81,8 @@ class Listener(Generic[S]):
         self._peers: dict[bytes, _Peer] = {}
         self._port = PayloadPort(self.address, transport, payload_port, encrypt=key.encrypt)
         self._context = zmq.asyncio.Context()
-        self._socket = router = self._context.socket(zmq.ROUTER)
+        router = self._context.socket(zmq.ROUTER)
+        self._socket = router
         router.router_mandatory = True  # or a full or vanished caller loses replies in silence
         router.sndhwm = MAX_PARTS * credit.num_jobs  # out of reach for a caller that reads its replies
         router.maxmsgsize = MAX_PAYLOAD_BYTES

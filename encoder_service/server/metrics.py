@@ -10,7 +10,8 @@ if TYPE_CHECKING:
 
 class Metrics:
     def __init__(self, encoder: "Encoder") -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         self.units = Counter("epd_encoder_units", "Units ended, by outcome.", ["outcome"], registry=registry)
         self.unit_seconds = Histogram(

@@ -39,7 +39,8 @@ def serve(encoder: "Encoder", options: ServerOptions, link: LinkOptions) -> None
 class Server(WorkerServer[Session]):
     def __init__(self, encoder: "Encoder", options: ServerOptions, link: LinkOptions) -> None:
         self.encoder = encoder
-        self.metrics = metrics = Metrics(encoder)
+        metrics = Metrics(encoder)
+        self.metrics = metrics
         super().__init__(
             options, link, stage="encoder", fingerprint=encoder.fingerprint, credit=CREDIT, registry=metrics.registry
         )

@@ -42,7 +42,8 @@ class Admission:
             raise Overloaded(f"{len(self._tickets)} requests are in progress, which is this server's limit.")
         self._check(0, declared_bytes)
         expired = Expired(f"The request did not end within {self._seconds:g} seconds (--request-timeout).")
-        ticket = self._tickets[request_id] = _Ticket(asyncio.timeout(self._seconds), expired)
+        ticket = _Ticket(asyncio.timeout(self._seconds), expired)
+        self._tickets[request_id] = ticket
         try:
             async with ticket.timer:
                 yield

@@ -3,6 +3,7 @@
 A hand-over is whole pages up to `last_reusable`, so to the decoder it is a prefix hit that arrives late.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -17,7 +18,8 @@ _PIECE_BYTES = 8 << 20  # small enough that the hops between two engines overlap
 
 class Imports:
     def __init__(self, caches: list[CacheManager]) -> None:
-        self._caches, self._tickets = caches, count(1)
+        self._caches = caches
+        self._tickets = count(1)
         self._waiting: dict[int, Request] = {}
         self._arrived: list[Fill | Filled] = []
         self.reservations: list[Reserved] = []  # for the front to fill
@@ -40,10 +42,12 @@ class Imports:
         return any(other.page_hash(last, size) == request.page_hash(last, size) for other in twins)
 
     def reserve(self, request: Request, start: int) -> None:
-        cache, request.ticket = self._caches[request.lane], next(self._tickets)
+        cache = self._caches[request.lane]
+        request.ticket = next(self._tickets)
         runs = cache.runs(request.num_computed // cache.page_size, start)
         self.reservations.append(Reserved(request.id, request.ticket, runs))
-        self._waiting[request.ticket], request.num_computed = request, start
+        self._waiting[request.ticket] = request
+        request.num_computed = start
         request.enter("prefill")
 
     def receive(self, message: Fill | Filled) -> None:
@@ -51,7 +55,8 @@ class Imports:
 
     def apply(self, plan: Plan, start_over: Callable[[Request], None]) -> None:
         """A request's pages are neither read nor offered for reuse until all have come."""
-        arrived, self._arrived = self._arrived, []
+        arrived = self._arrived
+        self._arrived = []
         for message in arrived:
             if (request := self._waiting.get(message.ticket)) is None:
                 continue
@@ -81,13 +86,15 @@ class _Export:
 
 class Exports:
     def __init__(self, caches: list[CacheManager], max_step_tokens: int) -> None:
-        self._caches, self._step_pages = caches, -(-max_step_tokens // caches[0].page_size)
+        self._caches = caches
+        self._step_pages = math.ceil(max_step_tokens / caches[0].page_size)
         self._exports: dict[Request, _Export] = {}
 
     def add(self, request: Request, first: int) -> None:
-        request.goal = goal = self._caches[0].last_reusable(len(request.token_ids))
+        goal = self._caches[0].last_reusable(len(request.token_ids))
+        request.goal = goal
         request.spans = [span for span in request.spans if span.start < goal]
-        self._exports[request] = _Export(first, first)
+        self._exports[request] = _Export(first, next=first)
 
     def delivered(self, request: Request, num_pages: int) -> None:
         if export := self._exports.get(request):
@@ -99,8 +106,9 @@ class Exports:
             if request.seat is None or export.num_undelivered > 2 * self._step_pages:
                 continue
             cache = self._caches[request.lane]
-            stop = max(export.next, min(request.num_computed // cache.page_size, export.next + self._step_pages))
-            runs = [PageRun(0, export.next, stop - export.next)]
+            num_unsent = max(0, request.num_computed // cache.page_size - export.next)
+            stop = export.next + min(num_unsent, self._step_pages)
+            runs = [PageRun(pool=0, first=export.next, count=stop - export.next)]
             if request.num_computed == request.goal and request.num_computed <= stop * cache.page_size:
                 runs += cache.runs(export.first, request.num_computed)[1:]
                 plan.handed_over.append(request)
@@ -113,13 +121,19 @@ class Exports:
 
     def outputs(self, plan: Plan, exported: list[memoryview]) -> Iterator[Output]:
         for (request, run), data in zip(plan.exporters, exported, strict=True):
-            page_bytes = len(data) // run.count
-            most = max(1, _PIECE_BYTES // max(1, page_bytes))
-            for first in range(0, run.count, most):
-                piece = PageRun(run.pool, run.first + first, min(most, run.count - first))
-                yield Output(request.id, [], pages=Pages(piece, data[first * page_bytes :][: piece.count * page_bytes]))
+            for piece in _pieces(run, data):
+                yield Output(request.id, [], pages=piece)
         for request in plan.handed_over:
             yield Output(request.id, [], finish_reason="length", progress=request.progress())
 
     def release(self, request: Request) -> None:
         self._exports.pop(request, None)
+
+
+def _pieces(run: PageRun, data: memoryview) -> Iterator[Pages]:
+    page_bytes = len(data) // run.count
+    max_pages = max(1, _PIECE_BYTES // max(1, page_bytes))
+    for start in range(0, run.count, max_pages):
+        stop = min(start + max_pages, run.count)
+        piece = PageRun(run.pool, first=run.first + start, count=stop - start)
+        yield Pages(piece, data[start * page_bytes : stop * page_bytes])

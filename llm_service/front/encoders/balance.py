@@ -14,16 +14,18 @@ def recall_misplaced(encoders: Sequence[RemoteEncoder], can_take: Callable[[Remo
     forecast = Forecast(encoders)
     finish = {encoder: forecast.finish(encoder) for encoder in encoders}
     for behind in sorted(encoders, key=finish.__getitem__, reverse=True):
-        if not (ahead := [other for other in encoders if 2 * finish[other] < finish[behind]]):
+        ahead = [other for other in encoders if 2 * finish[other] < finish[behind]]
+        if not ahead:
             return
         for number, unit in behind.queued():
-            work = unit.tower, max(unit.cost, 1)
-            offers = {other: finish[other] + forecast.seconds(other, *work) for other in ahead if can_take(other, unit)}
-            if not offers or not forecast.is_measured(unit.tower):
+            takers = [other for other in ahead if can_take(other, unit)]
+            if not takers or not forecast.is_measured(unit.tower):
                 continue
+            cost = max(unit.cost, 1)
+            offers = {other: finish[other] + forecast.seconds(other, unit.tower, cost) for other in takers}
             best = min(offers, key=offers.__getitem__)
             if finish[behind] < offers[best] + max(offers[best], MIN_GAIN_SECONDS):
                 break
             behind.recall(number)
-            finish[behind] -= forecast.seconds(behind, *work)
+            finish[behind] -= forecast.seconds(behind, unit.tower, cost)
             finish[best] = offers[best]

@@ -1,4 +1,4 @@
-"""The encoder inside the language service, and a guess at how soon it would finish a unit."""
+"""The encoder inside the language service, and an estimate of how soon it would finish a unit."""
 
 import asyncio
 import math
@@ -23,27 +23,36 @@ class LocalEncoder:
         self._probe_at: dict[str, float] = {}
 
     async def encode(self, work: Work, request_id: str) -> Encoded:
-        unit, was_idle, start = work.unit, not self._owed.total(), time.monotonic()
+        unit = work.unit
+        was_idle = not self._owed.total()
+        start = time.monotonic()
         self._owed[unit.tower] += unit.cost
         try:
             encoded = await asyncio.wrap_future(self.encoder.submit(unit, work.source, request_id))
         finally:
             self._owed[unit.tower] -= unit.cost
         if was_idle and not encoded.cached:
-            seconds, paces = time.monotonic() - start, self._paces[unit.tower]
-            # A tower's first run is slow, so the second follows at the first chance.
-            self._probe_at[unit.tower] = start + seconds / PROBE_SHARE if paces else 0.0
-            paces.append(seconds / max(unit.cost, 1))
+            self._measure(unit, start)
         return encoded
 
     def price(self, unit: Unit, num_running: int) -> float:
         """Seconds until the unit would be done, plus those that it would take from each running request."""
         if unit.tower == "speech":  # Whisper is loaded here only if it must be
             return math.inf
-        if not num_running and not self._owed.total() and time.monotonic() >= self._probe_at.get(unit.tower, 0.0):
+        is_idle = not num_running and not self._owed.total()
+        if is_idle and time.monotonic() >= self._probe_at.get(unit.tower, 0.0):
             return 0.0
+        queued_seconds = sum(self._seconds(tower, cost) for tower, cost in self._owed.items())
+        return queued_seconds + (1 + num_running) * self._seconds(unit.tower, unit.cost)
 
-        def seconds(tower: str, cost: int) -> float:
-            return cost * min(self._paces[tower], default=math.inf) if cost else 0.0
+    def _measure(self, unit: Unit, start: float) -> None:
+        seconds = time.monotonic() - start
+        paces = self._paces[unit.tower]
+        if paces:  # a tower's first run is slow, so the second follows at the first chance
+            self._probe_at[unit.tower] = start + seconds / PROBE_SHARE
+        paces.append(seconds / max(unit.cost, 1))
 
-        return sum(seconds(*owed) for owed in self._owed.items()) + (1 + num_running) * seconds(unit.tower, unit.cost)
+    def _seconds(self, tower: str, cost: int) -> float:
+        if not cost:
+            return 0.0
+        return cost * min(self._paces[tower], default=math.inf)

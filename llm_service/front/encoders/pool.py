@@ -134,8 +134,7 @@ class EncoderPool(WorkerPool[RemoteEncoder]):
         while True:
             untried = self._untried(tried)
             with_credit = [encoder for encoder in untried if encoder.has_credit(unit)]
-            # The file may be what ended the last attempt. It gets a second encoder untested only if a third remains.
-            if trial and tried and (len(tried) > 1 or len(untried) < 2):
+            if trial and _is_suspect(num_tried=len(tried), num_untried=len(untried)):
                 await trial.decode(work, request_id)
                 trial = None
             elif not untried:
@@ -215,3 +214,8 @@ class EncoderPool(WorkerPool[RemoteEncoder]):
         width = self._row_width or max(len(data) // max(column_bytes, 1), 1)
         if len(data) != column_bytes * width:
             raise ProtocolError(f"a result of {len(data)} bytes is not the {unit.num_rows} rows that were planned")
+
+
+def _is_suspect(*, num_tried: int, num_untried: int) -> bool:
+    """The file may be what ended the last attempt. It gets a second encoder untested only if a third remains."""
+    return num_tried > 1 or (num_tried == 1 and num_untried < 2)

@@ -35,7 +35,7 @@ class SpreadEncoder:
                 encoder.reserve()
             self.close = stack.pop_all().close
         self._units = Counter("epd_local_units", "Units given to each rank's towers.", ["rank"], registry=registry)
-        self._last = -1
+        self._last_rank = -1
 
     @property
     def fault(self) -> str | None:
@@ -49,11 +49,18 @@ class SpreadEncoder:
             future = Future[Encoded]()
             future.set_result(hit)
             return future
-        count = 1 if unit.tower == "speech" else len(self._encoders)  # one Whisper is enough
-        in_turn = [(self._last + step) % count for step in range(1, count + 1)]
-        self._last = min(in_turn, key=lambda rank: self._encoders[rank].queued_cost)
-        self._units.labels(self._last).inc()
-        return self._encoders[self._last].submit(unit, source, owner)
+        rank = self._choose_rank(unit)
+        self._last_rank = rank
+        self._units.labels(rank).inc()
+        return self._encoders[rank].submit(unit, source, owner)
+
+    def _choose_rank(self, unit: Unit) -> int:
+        """The least busy. Equals take turns."""
+        if unit.tower == "speech":  # one Whisper is enough
+            return 0
+        num_ranks = len(self._encoders)
+        in_turn = [(self._last_rank + step) % num_ranks for step in range(1, num_ranks + 1)]
+        return min(in_turn, key=lambda rank: self._encoders[rank].queued_cost)
 
 
 def _on(checkpoint: Checkpoint, device: torch.device) -> Checkpoint:

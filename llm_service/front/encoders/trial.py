@@ -28,6 +28,12 @@ DECODE_SECONDS = 120
 REFUSAL = "This file crashes or hangs the media decoder."
 
 
+class _Order(msgspec.Struct):
+    number: int
+    unit: Unit
+    source: bytes | None = None  # None for the last order's
+
+
 class DecodeTrial:
     def __init__(self, command: list[str]) -> None:
         """`command` runs `answer_trials`."""
@@ -46,7 +52,8 @@ class DecodeTrial:
     async def start(self) -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # with -P: not the working directory's
         self._process = await asyncio.create_subprocess_exec(*self._command, stdin=PIPE, stdout=PIPE, env=environment)
-        self._is_loaded, self._last_source = False, b""
+        self._is_loaded = False
+        self._last_source = b""
 
     async def close(self) -> None:
         if self._process is not None:
@@ -77,13 +84,15 @@ class DecodeTrial:
 
     async def _survives(self, work: Work) -> bool:
         assert self._process and self._process.stdin and self._process.stdout
-        number, is_new = next(self._numbers), work.unit.source != self._last_source
-        order = msgspec.msgpack.encode((number, work.unit, work.source if is_new else None))
-        self._process.stdin.write(len(order).to_bytes(8, "big") + order)
+        order = _Order(next(self._numbers), work.unit)
+        if work.unit.source != self._last_source:
+            order.source = work.source
+        packed = msgspec.msgpack.encode(order)
+        self._process.stdin.write(len(packed).to_bytes(8, "big") + packed)
         self._last_source = work.unit.source
         while line := await self._process.stdout.readline():  # past "loaded", and the answers to cancelled trials
             self._is_loaded = True
-            if line == b"%d\n" % number:
+            if line == b"%d\n" % order.number:
                 return True
         return False
 
@@ -94,20 +103,20 @@ def answer_trials(load_decoder: Callable[[], Callable[[Unit, bytes], object]]) -
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever a library prints is not an answer
     signal.alarm(DECODE_SECONDS)
-    decode, source = load_decoder(), b""
+    decode = load_decoder()
+    source = b""
     signal.alarm(0)
     with contextlib.suppress(BrokenPipeError):
         answers.write(b"loaded\n")
         while size := int.from_bytes(sys.stdin.buffer.read(8), "big"):
-            number, unit, data = msgspec.msgpack.decode(
-                sys.stdin.buffer.read(size), type=tuple[int, Unit, bytes | None]
-            )
-            source = source if data is None else data
+            order = msgspec.msgpack.decode(sys.stdin.buffer.read(size), type=_Order)
+            if order.source is not None:
+                source = order.source
             signal.alarm(DECODE_SECONDS)
             with contextlib.suppress(Exception):  # harmless: the encoder that gets the unit will report it
-                decode(unit, source)
+                decode(order.unit, source)
             signal.alarm(0)
-            answers.write(b"%d\n" % number)
+            answers.write(b"%d\n" % order.number)
 
 
 def _load_decoder() -> Callable[[Unit, bytes], object]:
