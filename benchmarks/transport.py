@@ -1,9 +1,9 @@
 """The rate of a KV hand-over by each transport, beside a plain socket's in the same run. No model is loaded.
 
-python -m benchmarks.transport [--rounds 7]
+python -m benchmarks.transport [--rounds 7] [--device cuda]
 
-Four processes stand for the two engines and their fronts, and use the real channels, listener and link. The first has
-its pages in private memory, as after a download from a GPU. The last reads a byte of every page of memory.
+Four processes stand for the two engines and their fronts, and use the real channels, listener and link. The engines
+hold their pages on --device, and copy them off and onto it as the real ones do.
 """
 
 import argparse
@@ -34,7 +34,7 @@ from tests.ports import free_port
 PIECE_BYTES = 8 << 20
 NUM_PIECES = 64
 WINDOW = 8  # pieces on their way
-PAGE_BYTES = 4096
+CHECKED_BYTES = 64
 FINGERPRINT = Fingerprint("none", "float32", "none")
 KEY = SharedKey(LinkOptions())
 PAGES = np.random.default_rng(0).bytes(PIECE_BYTES)
@@ -68,21 +68,33 @@ def plain_socket(stack: ExitStack) -> Round:
     return run
 
 
-def exporting_engine(connection: socket.socket) -> None:
+def exporting_engine(connection: socket.socket, device: str) -> None:
+    import torch
+
+    from llm_service.engine.running.transfer import Download
+
     channel = Channel(connection)
+    pages = torch.frombuffer(bytearray(PAGES), dtype=torch.uint8).to(device)
+    channel.send(b"loaded")
     with suppress(OSError):
         while True:
             channel.receive()
-            channel.send(PAGES)
+            channel.send(Download([pages]).arrays()[0].data)
 
 
-def importing_engine(connection: socket.socket) -> None:
+def importing_engine(connection: socket.socket, device: str) -> None:
+    import torch
+
+    from llm_service.engine.running.transfer import move
+
     channel = Channel(connection)
+    cache = torch.empty(PIECE_BYTES, dtype=torch.uint8, device=device)
     with suppress(OSError):
         while True:
+            cache.zero_()
             for _ in range(NUM_PIECES):
-                np.frombuffer(channel.receive(), np.uint8)[::PAGE_BYTES].sum()
-            channel.send(b"done")
+                cache.copy_(move(torch.frombuffer(channel.receive(), dtype=torch.uint8), cache.device))
+            channel.send(cache[-CHECKED_BYTES:].cpu().numpy().tobytes())
 
 
 class Exporter:
@@ -111,20 +123,24 @@ class Exporter:
 
 def worker(address: str, transport: Transport, engine: socket.socket | None) -> None:
     async def serve() -> None:
-        session = partial(Exporter, Channel(engine) if engine else None)
+        channel = Channel(engine) if engine else None
+        if channel:
+            channel.receive()  # once the engine has loaded
+        session = partial(Exporter, channel)
         await Listener(address, KEY, "worker", FINGERPRINT, Credit(WINDOW, 0), session, transport).run()
 
     asyncio.run(serve())
 
 
-def hand_over(stack: ExitStack, loop: asyncio.Runner, transport: Transport, *, with_engines: bool) -> Round:
+def hand_over(stack: ExitStack, loop: asyncio.Runner, transport: Transport, device: str | None) -> Round:
+    """With no `device`, there are no engines."""
     address = Address("127.0.0.1", free_port())
     importer = exporter = None
-    if with_engines:
+    if device:
         exporter, far = socket.socketpair()
-        start(stack, exporting_engine, far)
+        start(stack, exporting_engine, far, device)
         near, far = socket.socketpair()
-        start(stack, importing_engine, far)
+        start(stack, importing_engine, far, device)
         importer = stack.enter_context(closing(Channel(near)))
     start(stack, worker, str(address), transport, exporter)
 
@@ -142,13 +158,13 @@ def hand_over(stack: ExitStack, loop: asyncio.Runner, transport: Transport, *, w
             link.send(Taken(0, 1))
         for number in range(NUM_PIECES):
             _, pages = await link.receive()
-            assert pages is not None and pages[-64:] == PAGES[-64:]
+            assert pages is not None and pages[-CHECKED_BYTES:] == PAGES[-CHECKED_BYTES:]
             if number + WINDOW < NUM_PIECES:
                 link.send(Taken(0, 1))
             if importer:
                 importer.send(pages)
         if importer:
-            await importer.receive_async()
+            assert await importer.receive_async() == PAGES[-CHECKED_BYTES:]
 
     link = stack.enter_context(closing(loop.run(connect())))
     return lambda: loop.run(run())
@@ -157,17 +173,18 @@ def hand_over(stack: ExitStack, loop: asyncio.Runner, transport: Transport, *, w
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=7)
-    num_rounds = parser.parse_args().rounds
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
     with asyncio.Runner() as loop, ExitStack() as stack:
         ways = {
             "A plain TCP socket": plain_socket(stack),
-            "Socket, front to front": hand_over(stack, loop, "socket", with_engines=False),
-            "Socket, engine to engine": hand_over(stack, loop, "socket", with_engines=True),
-            "Shared memory, engine to engine": hand_over(stack, loop, "auto", with_engines=True),
-            "ZMQ, engine to engine": hand_over(stack, loop, "zmq", with_engines=True),
+            "Socket, front to front": hand_over(stack, loop, "socket", device=None),
+            "Socket, engine to engine": hand_over(stack, loop, "socket", arguments.device),
+            "Shared memory, engine to engine": hand_over(stack, loop, "auto", arguments.device),
+            "ZMQ, engine to engine": hand_over(stack, loop, "zmq", arguments.device),
         }
         rates: dict[str, list[float]] = {name: [] for name in ways}
-        for _ in range(1 + num_rounds):  # the first warms up
+        for _ in range(1 + arguments.rounds):  # the first warms up
             for name, run in ways.items():
                 began = time.perf_counter()
                 run()
