@@ -2,19 +2,38 @@
 
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
 from protocol.errors import SetupError
 from protocol.units import TowerName
 
 
 @dataclass(frozen=True)
+class Markup:
+    """How a family chats. The defaults suit a model that knows nothing of tools or reasoning."""
+
+    calls: str = "llm_service.chat.formats:JsonLines"  # how it writes a tool call
+    history: str = "processors.text.dialects:plain"  # fits earlier calls and results to its template
+    needs_template: bool = True  # those two hold only if the template writes tools
+    # "prompted": if the template opens <think>. "own": else it opens that itself. "sometimes": some checkpoints do.
+    reasoning: Literal["never", "prompted", "own", "sometimes"] = "never"
+    stop_tokens: tuple[str, ...] = ()  # end a turn, whether or not the configs name them
+
+    def call_format(self) -> Any:
+        return resolve_name(self.calls)()
+
+    def history_rules(self) -> Any:
+        return resolve_name(self.history)
+
+
+@dataclass(frozen=True)
 class Family:
-    name: str  # also selects the format of reasoning and tool calls
+    name: str
     decoder: str
     processor: str
     towers: dict[TowerName, str] = field(default_factory=dict)
     dialects: str | None = None  # a module that translates other people's layouts into the publisher's
+    markup: Markup = Markup()
 
     def decoder_class(self) -> Any:
         return resolve_name(self.decoder)
@@ -29,6 +48,21 @@ class Family:
 _TEXT_ONLY = "processors.base:Processor"
 _LIGHTNING = "llm_service.models.minimax_text:MiniMaxTextDecoder"
 
+_CALLS = "llm_service.chat.formats:"
+_TAGGED_CALLS = "llm_service.chat.tagged:"
+_HISTORY = "processors.text.dialects:"
+_QWEN_STOPS = ("<|im_end|>", "<|endoftext|>")
+_MIMO = Markup(_TAGGED_CALLS + "Mimo", _HISTORY + "decode_arguments", reasoning="own")
+_KIMI = Markup(_CALLS + "Kimi", _HISTORY + "kimi", reasoning="own", stop_tokens=("<|im_end|>",))
+_MINIMAX_M2 = Markup(_TAGGED_CALLS + "MinimaxM2", _HISTORY + "decode_arguments", reasoning="own")
+_MINIMAX_TEXT = Markup(_CALLS + "MinimaxText", _HISTORY + "minimax_text")
+_MINIMAX_M1 = Markup(_CALLS + "JsonLines", _HISTORY + "minimax_m1", reasoning="own")
+_QWEN2_5 = Markup(
+    _CALLS + "Hermes", _HISTORY + "hermes", needs_template=False, reasoning="sometimes", stop_tokens=_QWEN_STOPS
+)
+_QWEN3 = Markup(_CALLS + "Hermes", _HISTORY + "decode_arguments", reasoning="prompted", stop_tokens=_QWEN_STOPS)
+_QWEN3_5 = replace(_QWEN3, calls=_TAGGED_CALLS + "Qwen")
+
 FAMILIES = {
     "SmolVLMForConditionalGeneration": Family(
         "smolvlm",
@@ -41,6 +75,7 @@ FAMILIES = {
         "llm_service.models.mimo:MimoDecoder",
         "processors.families.mimo:MimoProcessor",
         {"vision": "encoder_service.towers.mimo_vit:MimoVit", "audio": "encoder_service.towers.mimo_audio:MimoAudio"},
+        markup=_MIMO,
     ),
     "KimiK25ForConditionalGeneration": Family(
         "kimi",
@@ -48,6 +83,7 @@ FAMILIES = {
         "processors.families.kimi:KimiProcessor",
         {"vision": "encoder_service.towers.moonvit:MoonVit"},
         "modeling.loading.kimi_dialects",
+        markup=_KIMI,
     ),
     "Qwen2_5_VLForConditionalGeneration": Family(
         "qwen2_5_vl",
@@ -55,6 +91,7 @@ FAMILIES = {
         "processors.families.qwen:Qwen25VlProcessor",
         {"vision": "encoder_service.towers.qwen_vit:Qwen25Vit"},
         "modeling.loading.qwen_dialects",
+        markup=_QWEN2_5,
     ),
     "Qwen3VLForConditionalGeneration": Family(
         "qwen3_vl",
@@ -62,6 +99,7 @@ FAMILIES = {
         "processors.families.qwen:Qwen3VlProcessor",
         {"vision": "encoder_service.towers.qwen_vit:Qwen3Vit"},
         "modeling.loading.qwen_dialects",
+        markup=_QWEN3,
     ),
     "Qwen3_5ForConditionalGeneration": Family(
         "qwen3_5",
@@ -69,17 +107,24 @@ FAMILIES = {
         "processors.families.qwen:Qwen3VlProcessor",
         {"vision": "encoder_service.towers.qwen_vit:Qwen3Vit"},
         "modeling.loading.qwen_dialects",
+        markup=_QWEN3_5,
     ),
-    "MiMoV2FlashForCausalLM": Family("mimo", "llm_service.models.mimo:MimoDecoder", _TEXT_ONLY),
-    "MiniMaxM2ForCausalLM": Family("minimax_m2", "llm_service.models.minimax_m2:MiniMaxM2Decoder", _TEXT_ONLY),
-    "MiniMaxText01ForCausalLM": Family("minimax_text", _LIGHTNING, _TEXT_ONLY),
-    "MiniMaxM1ForCausalLM": Family("minimax_m1", _LIGHTNING, _TEXT_ONLY),
+    "MiMoV2FlashForCausalLM": Family("mimo", "llm_service.models.mimo:MimoDecoder", _TEXT_ONLY, markup=_MIMO),
+    "MiniMaxM2ForCausalLM": Family(
+        "minimax_m2", "llm_service.models.minimax_m2:MiniMaxM2Decoder", _TEXT_ONLY, markup=_MINIMAX_M2
+    ),
+    "MiniMaxText01ForCausalLM": Family("minimax_text", _LIGHTNING, _TEXT_ONLY, markup=_MINIMAX_TEXT),
+    "MiniMaxM1ForCausalLM": Family("minimax_m1", _LIGHTNING, _TEXT_ONLY, markup=_MINIMAX_M1),
 }
 FAMILIES["Qwen3VLMoeForConditionalGeneration"] = FAMILIES["Qwen3VLForConditionalGeneration"]
 FAMILIES["Qwen3_5MoeForConditionalGeneration"] = FAMILIES["Qwen3_5ForConditionalGeneration"]
 # transformers' own names for the same models
 FAMILIES["Kimi_K25ForConditionalGeneration"] = FAMILIES["KimiK25ForConditionalGeneration"]
 FAMILIES["MiniMaxForCausalLM"] = FAMILIES["MiniMaxText01ForCausalLM"]
+
+
+def find_markup(family_name: str) -> Markup:
+    return next((family.markup for family in FAMILIES.values() if family.name == family_name), Markup())
 
 
 def find_dialects(config: dict[str, Any]) -> Any:

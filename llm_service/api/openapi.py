@@ -6,9 +6,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from llm_service.api.schema import BOOKKEEPING, NEUTRAL, ChatBody, CompletionBody, Invocation
-
-Json = dict[str, Any]
+from llm_service.api.decoding import Json
+from llm_service.api.fields import BOOKKEEPING, EXPANDED, NEUTRAL, RENAMED
+from llm_service.api.generating import DetokenizeBody
+from llm_service.api.messages.request import MessagesBody
+from llm_service.api.responses.request import ResponsesBody
+from llm_service.api.transcriptions import TranscriptionForm
+from llm_service.chat.conversation import ChatMessage, Invocation
+from llm_service.chat.request import ChatRequest, CompletionRequest
 
 
 class Failure(Struct):
@@ -36,6 +41,8 @@ class Epd(Struct):
     units: dict[Literal["remote", "local", "cached", "skipped"], int]
     timings_ms: dict[str, float]
     transcripts: list[str] = []
+    notes: list[str] = []
+    ignored: list[str] = []
 
 
 class AnswerCall(Struct, tag="function"):
@@ -46,8 +53,9 @@ class AnswerCall(Struct, tag="function"):
 class Answer(Struct):
     role: Literal["assistant"]
     content: str | None
-    reasoning_content: str = ""
+    reasoning_content: str | None = None
     tool_calls: list[AnswerCall] = []
+    reasoning: str | None = None
 
 
 class _Choice(Struct, kw_only=True):
@@ -55,6 +63,7 @@ class _Choice(Struct, kw_only=True):
     finish_reason: Literal["stop", "length", "tool_calls"]
     logprobs: dict[str, list[Any]] | None
     token_ids: list[int] = []
+    stop_reason: str | int | None = None
 
 
 class ChatChoice(_Choice):
@@ -93,6 +102,58 @@ class Models(Struct, tag_field="object", tag="list"):
     data: list[Model]
 
 
+class ResponsesReply(Struct, tag_field="object", tag="response"):
+    """As in OpenAI's Responses API."""
+
+    id: str
+    status: Literal["completed", "incomplete"]
+    output: list[dict[str, Any]]
+    usage: dict[str, Any]
+    epd: Epd
+
+
+class MessagesReply(Struct, tag="message"):
+    """As in Anthropic's Messages API."""
+
+    id: str
+    content: list[dict[str, Any]]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    usage: dict[str, int]
+    epd: Epd
+
+
+class MessagesError(Struct, tag="error"):
+    error: dict[Literal["type", "message"], str]
+
+
+class TokenCount(Struct):
+    input_tokens: int
+
+
+class TokenizeBody(Struct):
+    """`prompt` with the fields of a completion, or `messages` with those of a chat."""
+
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = None
+    return_token_strs: bool = False
+
+
+class Tokens(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(Struct):
+    prompt: str
+    text: str
+
+
+class Transcription(Struct):
+    text: str
+
+
 _FAILURES = {
     400: "The request cannot be served as written.",
     401: "The API key is missing or wrong.",
@@ -104,45 +165,67 @@ _FAILURES = {
     503: "A stage that the request needs is down.",
     504: "The request ran out of time.",
 }
-_ROUTES = {
-    "/v1/chat/completions": (ChatBody, ChatCompletion),
-    "/v1/completions": (CompletionBody, Completion),
+_ROUTES: dict[str, tuple[type | None, type]] = {
+    "/v1/chat/completions": (ChatRequest, ChatCompletion),
+    "/v1/completions": (CompletionRequest, Completion),
+    "/v1/responses": (ResponsesBody, ResponsesReply),
+    "/v1/responses/input_tokens": (ResponsesBody, TokenCount),
+    "/v1/messages": (MessagesBody, MessagesReply),
+    "/v1/messages/count_tokens": (MessagesBody, TokenCount),
+    "/v1/audio/transcriptions": (TranscriptionForm, Transcription),
+    "/tokenize": (TokenizeBody, Tokens),
+    "/detokenize": (DetokenizeBody, Detokenized),
     "/v1/models": (None, Models),
     "/v1/models/{name}": (None, Model),
 }
-_EVENTS = {"text/event-stream": {"schema": {"description": "With `stream`: chunks, then [DONE] or an error."}}}
+_EVENTS = {"text/event-stream": {"schema": {"description": "With `stream`: the protocol's events."}}}
 
 
 def describe(document: Json, has_key: bool) -> None:
-    kinds = [kind for pair in _ROUTES.values() for kind in pair if kind]
-    _, schemas = msgspec.json.schema_components([*kinds, ErrorReply], ref_template="#/components/schemas/{name}")
+    kinds = [kind for pair in _ROUTES.values() for kind in pair if kind] + [ErrorReply, MessagesError]
+    _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     document["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     for path, (body, reply) in _ROUTES.items():
         (operation,) = document["paths"][path].values()
         answer = {"description": "The answer.", "content": _json(reply) | (_EVENTS if body else {})}
-        operation["responses"] = {"200": answer} | _failures(_FAILURES if body else (401, 404))
+        failure = MessagesError if body is MessagesBody else ErrorReply
+        operation["responses"] = {"200": answer} | _failures(_FAILURES if body else (401, 404), failure)
         if has_key:
             operation["security"] = [{"key": []}]
-        if body:
+        if body is TranscriptionForm:
+            answer["content"] = _json(reply) | _EVENTS | {"text/plain": {}}
+            operation["requestBody"] = {"required": True, "content": _form(schemas[body.__name__])}
+        elif body:
             operation["requestBody"] = {"required": True, "content": _json(body)}
-            _widen(schemas[body.__name__])
-    document["paths"]["/ready"]["get"]["responses"] |= _failures([503])
+    for body in (ChatRequest, CompletionRequest):
+        _widen(schemas[body.__name__])
+    for path in ("/health", "/ready"):
+        document["paths"][path]["get"]["responses"] |= _failures([503], ErrorReply)
     document["paths"]["/metrics"]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
 
 
 def _widen(schema: Json) -> None:
-    """To what `parse` drops before it validates."""
-    properties, null = schema["properties"], {"type": "null"}
+    """To what is dropped or translated before a body is validated."""
+    properties = schema["properties"]
+    null = {"type": "null"}
     for name, field in properties.items():
         if name not in schema["required"] and null not in field.get("anyOf", ()):
             properties[name] = {"anyOf": [field, null]}
     properties |= {name: {"description": "Ignored."} for name in sorted(BOOKKEEPING)}
     properties |= {name: {"enum": [*values, None]} for name, values in NEUTRAL.items()}
+    properties |= {name: {"description": f"Another name for {ours}."} for name, ours in RENAMED.items()}
+    properties |= {name: {"description": "As other servers take it."} for name in EXPANDED}
+    schema["additionalProperties"] = {"description": "Listed in `epd.ignored`, or refused under --strict-requests."}
+
+
+def _form(schema: Json) -> Json:
+    properties = schema["properties"] | {"file": {"type": "string", "format": "binary"}}
+    return {"multipart/form-data": {"schema": schema | {"properties": properties, "required": ["file"]}}}
 
 
 def _json(kind: type) -> Json:
     return {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
 
 
-def _failures(statuses: Iterable[int]) -> Json:
-    return {str(status): {"description": _FAILURES[status], "content": _json(ErrorReply)} for status in statuses}
+def _failures(statuses: Iterable[int], kind: type) -> Json:
+    return {str(status): {"description": _FAILURES[status], "content": _json(kind)} for status in statuses}

@@ -4,16 +4,18 @@ llguidance overflows its stack on a long chain of references, and never finishes
 trial is a process of its own, which runs this file.
 """
 
+import os
 import re
 import resource
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from llguidance import LLMatcher
 
-_CPU_SECONDS = 2  # the engine will stop for as long when it compiles the same grammar
+_CPU_SECONDS = 2  # the engine will take as long, on a thread, to compile the same grammar
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 2 << 20  # a quarter of what the engine has
 _TOO_COMPLEX = "it is too complex"
@@ -38,10 +40,16 @@ def _compile(grammar: str) -> str:
     return _TOO_COMPLEX if not reason or reason.startswith("panic") else reason[:200].rstrip(":.")
 
 
+def _limit_resources() -> None:
+    os.nice(5)  # answers in progress come first
+    limits = {resource.RLIMIT_CPU: _CPU_SECONDS, resource.RLIMIT_DATA: _MEMORY_BYTES, resource.RLIMIT_CORE: 0}
+    for kind, limit in limits.items():
+        with suppress(ValueError, OSError):  # macOS refuses RLIMIT_DATA, and a hard limit may already be lower
+            resource.setrlimit(kind, (limit, limit))
+
+
 if __name__ == "__main__":
-    for kind, limit in ((resource.RLIMIT_CPU, _CPU_SECONDS), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
-        resource.setrlimit(kind, (limit, limit))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _limit_resources()
     threading.stack_size(_STACK_BYTES)
     fault = ThreadPoolExecutor(1).submit(_compile, sys.stdin.buffer.read().decode()).result()
     sys.stdout.buffer.write(fault.encode())

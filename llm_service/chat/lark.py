@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from protocol.errors import RequestError
 
 Schema = dict[str, Any]
@@ -18,6 +20,7 @@ class Lark:
     """The lexer never backs up, so where two texts can come next, neither may begin with the other."""
 
     ANYTHING = "/(?s:.+)/?"
+    NEWLINES = r"/\n{1,2}/?"
     SPACE = r"/[ \n]{1,2}/?"
 
     def __init__(self, added_tokens: dict[str, int]) -> None:
@@ -43,7 +46,7 @@ class Lark:
 
     def string(self, shortest: int, longest: int | None, end: str) -> str:
         """So many characters that do not spell `end`, and then `end`."""
-        spelt = re.escape(end).replace("/", r"\/")
+        spelt = regex_to_lark(re.escape(end).replace("\\\n", "\n"))
         length = f"{shortest},{'' if longest is None else longest}"
         return self._define("TEXT", f"(/(?s:.{{{length}}})/ & ~/(?s:.*){spelt}(?s:.*)/) {self.text(end)}")
 
@@ -55,10 +58,17 @@ class Lark:
         options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
         return self._define("rule", "%json " + json.dumps(schema | {"x-guidance": options}))
 
+    def regex(self, pattern: str) -> str:
+        return self._define("rule", f"/{regex_to_lark(pattern, 'dw')}/")
+
+    def nested(self, grammar: str) -> str:
+        """A whole Lark grammar, whose names stay apart from ours."""
+        return self._define("rule", f"%lark {{\n{grammar}\n}}")
+
     def _define(self, kind: str, body: str, options: str = "") -> str:
         self._num_characters += len(body)
         if self._num_characters > _MAX_CHARACTERS:
-            raise RequestError("The JSON schemas in tools or response_format are too large to enforce.")
+            raise RequestError("The tools' schemas, or the answer's format, are too large to enforce.")
         name = f"{kind}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name

@@ -36,6 +36,18 @@ class Parameters:
     def takes(self, keys: Iterable[str]) -> bool:
         return any(_properties(one).keys() >= set(keys) for one in self._objects)
 
+    def is_met_by(self, keys: Iterable[str]) -> bool:
+        return any(set(_required(one)) <= set(keys) for one in self._objects)
+
+    def names(self) -> list[str]:
+        return [key for one in self._objects for key in _properties(one)]
+
+    def is_text(self, key: str, guided: bool) -> bool:
+        """Whether `read` takes whatever is written as a string, unless it spells null."""
+        options = self._options_of(key)
+        kinds = {kind for option in options for kind in _kinds(option)}
+        return kinds - {"null"} == {"string"} and not (guided and any(map(_needs_quotes, options)))
+
     def is_closed(self) -> bool:
         """Whether the schema's own `properties` are all that it speaks of."""
         root = self._root
@@ -44,7 +56,7 @@ class Parameters:
 
     def read(self, key: str, text: str, guided: bool) -> str:
         """One value, as JSON. `guided` says that it was written under `rule`."""
-        options = [option for one in self._objects for option in self._options(_properties(one).get(key))]
+        options = self._options_of(key)
         bare = json.dumps(text, ensure_ascii=False)
         value = _PYTHON.get(text.strip(), text.strip())
         if not is_json(value) or any(text in _listed(option) for option in options):
@@ -55,8 +67,8 @@ class Parameters:
             return value if guided and any(map(_needs_quotes, options)) else bare
         return bare if "string" in kinds and kind not in kinds else value
 
-    def rule(self, lark: Lark, opening: str, strict: bool) -> str:
-        """The declared parameters in their order, each on a line that starts with `opening.format(key)`."""
+    def rule(self, lark: Lark, opening: str, strict: bool, closing: str = END) -> str:
+        """The declared parameters in their order, each between `opening.format(key)` and `closing`."""
         newline, orders = lark.text("\n"), []
         for one in self._objects:
             properties, required = _properties(one), _required(one)
@@ -66,25 +78,28 @@ class Parameters:
                 )
             lines = []
             for key in dict.fromkeys([*properties, *required]):
-                value = lark.either(self._values(lark, properties.get(key), strict))
+                value = lark.either(self._values(lark, properties.get(key), strict, closing))
                 lines.append(f"({lark.text(opening.format(key))} {value} {newline}){'' if key in required else '?'}")
             orders.append(" ".join(lines) or '""')
         return lark.either(orders)
 
-    def _values(self, lark: Lark, schema: Any, strict: bool) -> Iterator[str]:
+    def _options_of(self, key: str) -> list[Schema]:
+        return [option for one in self._objects for option in self._options(_properties(one).get(key))]
+
+    def _values(self, lark: Lark, schema: Any, strict: bool, closing: str) -> Iterator[str]:
         for option in self._options(schema):
             if listed := _listed(option):
                 spelt = (value if isinstance(value, str) else json.dumps(value) for value in listed)
-                yield from (lark.text(value + END) for value in spelt)
+                yield from (lark.text(value + closing) for value in spelt)
             elif _kinds(option) <= {"string"} and not _needs_quotes(option):
                 shortest, longest = (option.get(key) for key in ("minLength", "maxLength"))
                 yield lark.string(
-                    shortest if type(shortest) is int else 0, longest if type(longest) is int else None, END
+                    shortest if type(shortest) is int else 0, longest if type(longest) is int else None, closing
                 )
             else:
                 if (moved := _moved(option)) != option:
                     moved["$defs"] = {"root": _moved(self._root)}
-                yield f"{lark.json(moved, strict)} {lark.text(END)}"
+                yield f"{lark.json(moved, strict)} {lark.text(closing)}"
 
     def _options(self, schema: Any) -> list[Schema]:
         """The alternatives that a schema allows, with references followed and at most one type each."""

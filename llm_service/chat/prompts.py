@@ -1,132 +1,153 @@
-"""A request's prompts. Fetching, planning, transcribing and tokenising all happen off the event loop."""
+"""A request's prompts. Rendering and tokenising happen off the event loop."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import partial
 
 import msgspec
 
-from llm_service.api.errors import ApiError
-from llm_service.api.schema import ChatBody, CompletionBody
-from llm_service.chat.answers import Form, Forms
-from llm_service.front.service import LanguageService, Tally
-from processors.layout import Layout, Prompt, Work
-from processors.media.fetch import Allowance, Fetcher, decode_base64
-from processors.options import MediaOptions
-from processors.text.prompt import PromptBuilder, media_parts
+from llm_service.chat.answers import Form, Forms, needs_grammar
+from llm_service.chat.errors import ContextOverflow
+from llm_service.chat.media import Media
+from llm_service.chat.request import ChatRequest, CompletionRequest, Request
+from llm_service.chat.settings import ChatSettings
+from llm_service.chat.waiting import on, timed
+from llm_service.front.service import LanguageService
+from llm_service.front.tally import Tally
+from processors.layout import Prompt
+from processors.text.prompt import PromptBuilder
 from processors.text.template import Message
 from protocol.errors import RequestError
-from protocol.units import MediaError, Modality
 
-T = TypeVar("T")
+MAX_COUNTED_TOKENS = 1 << 21  # of a text that is counted or truncated, and so may be longer than the context
+MAX_REQUEST_TOKENS = 1 << 23  # of all the prompts of a completion
+
+_LONG_TEXT = 200_000  # characters
 
 
 class Prompts:
-    def __init__(self, service: LanguageService, max_media_parts: int) -> None:
-        self._service, self._max_media_parts = service, max_media_parts
-        self._builder = PromptBuilder(service.checkpoint, service.processor)
+    def __init__(self, service: LanguageService, max_media_parts: int, settings: ChatSettings | None = None) -> None:
+        self._service = service
+        self._settings = settings or ChatSettings()
+        self._builder = PromptBuilder(service.checkpoint, service.processor, self._settings.template)
         self.tokenizer = self._builder.tokenizer
+        self.media = Media(service, max_media_parts, self._settings)
         self._forms = Forms(service.checkpoint.family.name, self._builder.dialect, self.tokenizer)
         self._longest_token = max(map(len, self.tokenizer.vocabulary.values()))
-        self._fetcher = Fetcher(service.limits)
-        # Two pools, so that a text request never queues behind the demuxing of a long video.
-        self._text_threads = ThreadPoolExecutor(4, "tokenise")
-        self._media_threads = ThreadPoolExecutor(8, "plan")
+        # Two pools, so that a short chat never queues behind a book.
+        self._threads = ThreadPoolExecutor(4, "tokenise")
+        self._long_text_threads = ThreadPoolExecutor(2, "tokenise-long")
 
     async def close(self) -> None:
-        await self._fetcher.close()
-        for threads in (self._text_threads, self._media_threads):
+        await self.media.close()
+        self._forms.trials.close()
+        for threads in (self._threads, self._long_text_threads):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    async def completion(self, body: CompletionBody, tally: Tally) -> list[Prompt]:
-        def tokenise(prompt: str | list[int]) -> Prompt:
-            if not isinstance(prompt, str):
-                return Prompt(prompt)
-            self._check_size(len(prompt), "prompt")
-            return Prompt(self.tokenizer.start_ids + self.tokenizer.encode(prompt))
+    async def completion(self, body: CompletionRequest, tally: Tally, *, must_fit: bool = True) -> list[Prompt]:
+        """Ends at the first prompt that is too long."""
+        given = body.prompts()
+        limit = self._limit(body, must_fit)
+        self._check_size(max(map(len, given)), limit, "prompt")
+        prompts = []
+        num_tokens = 0
+        with timed(tally, "plan"):
+            for one in given:
+                token_ids = await self._tokenise(one, body, limit) if isinstance(one, str) else one
+                prompts.append(self._fitted(Prompt(token_ids), body, limit, "prompt"))
+                num_tokens += len(prompts[-1].token_ids)
+                if num_tokens > MAX_REQUEST_TOKENS:
+                    raise RequestError(f"The prompts total over {MAX_REQUEST_TOKENS:,} tokens. Send fewer.", "prompt")
+        return prompts
 
-        with _timed(tally, "plan"):
-            return await _in(self._text_threads, lambda: [tokenise(prompt) for prompt in body.prompts()])
+    async def completion_grammar(self, body: CompletionRequest, tally: Tally) -> str | None:
+        if not (body.structured_outputs or body.response_format):
+            return None
+        with timed(tally, "plan"), _shallow():
+            if trial := await on(self._threads, self._forms.propose_for_completion, body):
+                await self._forms.trials.wait_for(trial)
+        return trial.grammar if trial else None
 
-    async def chat(self, request_id: str, body: ChatBody, tally: Tally) -> tuple[Prompt, Form, list[str]]:
+    async def chat(self, request_id: str, body: ChatRequest, tally: Tally) -> tuple[Prompt, Form, list[str]]:
         """The prompt, the form of its answer, and the transcript of each recording that entered it as text."""
-        messages: list[Message] = msgspec.to_builtins(body.messages)
-        media = list(media_parts(messages))
-        self._check_media(media)
-        tools = msgspec.to_builtins(body.offered_tools())
-        self._check_size(sum(map(_text_length, messages)) + len(repr((tools, body.chat_template_kwargs))), "messages")
-        allowance = Allowance(self._service.limits, lambda size: self._service.admission.add(request_id, size))
-        with _timed(tally, "fetch"):
-            files = await _together(_about(name, self._fetch(part, allowance)) for name, _, part in media)
-        with _timed(tally, "plan"):
-            plans = await _together(
-                _about(name, _in(self._media_threads, self._plan, name, modality, part, data, body, allowance))
-                for (name, modality, part), data in zip(media, files, strict=True)
-            )
-        spoken = [(part, plan) for (_, _, part), plan in zip(media, plans, strict=True) if isinstance(plan, list)]
-        with _timed(tally, "encode_wait"):
-            transcripts = await _together(self._transcribe(request_id, windows, tally) for _, windows in spoken)
-        for (part, _), transcript in zip(spoken, transcripts, strict=True):
-            part.update(type="text", text=f'\nAudio transcript: "{transcript}"\n')
-        layouts = [plan for plan in plans if isinstance(plan, Layout)]
-        with _timed(tally, "plan"):
-            prompt, form = await _in(self._text_threads, self._build, body, messages, layouts, tools)
+        prompt, transcripts = await self.conversation(request_id, body, tally)
+        propose = partial(self._forms.propose, body, prompt.token_ids)
+        with timed(tally, "plan"), _shallow():
+            form = await on(self._threads, propose) if needs_grammar(body) else propose()
+            for trial in form.trials:
+                await self._forms.trials.wait_for(trial)
         return prompt, form, transcripts
 
-    def _build(self, body: ChatBody, messages: list[Message], layouts: list[Layout], tools: Any) -> tuple[Prompt, Form]:
-        try:
-            prompt = self._builder.build(messages, layouts, tools, body.chat_template_kwargs)
-            return prompt, self._forms.choose(body, prompt.token_ids)
-        except RecursionError:  # a call's arguments come as a string, which the limit on the body does not see into
-            raise RequestError("A schema, or the arguments of a call, are nested too deeply.", "messages") from None
+    async def conversation(
+        self, request_id: str, body: ChatRequest, tally: Tally, *, must_fit: bool = True
+    ) -> tuple[Prompt, list[str]]:
+        messages: list[Message] = msgspec.to_builtins(body.messages)
+        tools = msgspec.to_builtins(body.offered_tools())
+        variables = body.template_variables(self._settings.template_variables)
+        num_characters = sum(map(_text_length, messages)) + len(repr((tools, variables)))
+        limit = self._limit(body, must_fit)
+        self._check_size(num_characters, limit, "messages")
+        layouts, transcripts = await self.media.plan(request_id, body, messages, tally)
+        build = partial(
+            self._builder.build,
+            messages,
+            layouts,
+            tools,
+            variables,
+            continues=body.continue_final_message,
+            first_ids=self.tokenizer.start_ids if body.add_special_tokens else (),
+            limit=limit,
+        )
+        with timed(tally, "plan"), _shallow():
+            prompt = await on(self._threads_for(num_characters), build)
+        return self._fitted(prompt, body, limit, "messages"), transcripts
 
-    def _check_media(self, media: list[tuple[str, Modality, Message]]) -> None:
-        if len(media) > (most := self._max_media_parts):
-            raise RequestError(
-                f"{len(media)} media parts are over the limit of {most} (--max-media-parts).", "messages"
-            )
-        processor = self._service.processor
-        taken = ["text", *processor.markers, *(["audio"] if processor.transcribes else [])]
-        for name, modality, _ in media:
-            if modality not in taken:
-                raise RequestError(f"{name}: this model takes no {modality}. It takes {', '.join(taken)}.", name)
+    async def bad_words(self, body: Request) -> tuple[tuple[int, ...], ...]:
+        """Each word's tokens, as it is spelt at the start of a text and after a space."""
 
-    def _check_size(self, num_characters: int, param: str) -> None:
+        def tokenise() -> tuple[tuple[int, ...], ...]:
+            spellings = (lead + word.lstrip() for word in body.bad_words if word.strip() for lead in ("", " "))
+            return tuple(tuple(self.tokenizer.encode(spelling)) for spelling in spellings)
+
+        return await on(self._threads, tokenise) if body.bad_words else ()
+
+    async def _tokenise(self, text: str, body: CompletionRequest, limit: int) -> list[int]:
+        token_ids = await on(self._threads_for(len(text)), self.tokenizer.encode, text, limit)
+        return self.tokenizer.start_ids + token_ids if body.add_special_tokens else token_ids
+
+    def _threads_for(self, num_characters: int) -> ThreadPoolExecutor:
+        return self._long_text_threads if num_characters > _LONG_TEXT else self._threads
+
+    def _limit(self, body: Request, must_fit: bool) -> int:
+        """Tokenising stops here."""
+        if must_fit and not body.truncate_prompt_tokens:
+            return self._service.max_model_len
+        return max(self._service.max_model_len, MAX_COUNTED_TOKENS)
+
+    def _check_size(self, num_characters: int, limit: int, param: str) -> None:
         """Spares the tokenizer a text that could not fit even if every token were the longest."""
-        if num_characters > (limit := self._service.max_model_len) * self._longest_token:
-            message = f"This model's maximum context length is {limit} tokens: {num_characters} characters cannot fit."
-            raise ApiError(400, message, param, "context_length_exceeded")
+        if num_characters > limit * self._longest_token:
+            raise self._overflow(f"{num_characters} characters cannot fit", limit, param)
 
-    async def _fetch(self, part: Message, allowance: Allowance) -> bytes:
-        link = part[part["type"]]
-        if part["type"] != "input_audio":
-            return await self._fetcher.fetch(link if isinstance(link, str) else link["url"], allowance)
-        if link["data"][:5].lower() == "data:":
-            return await self._fetcher.fetch(link["data"], allowance)
-        return await _in(self._media_threads, decode_base64, link["data"])
+    def _fitted(self, prompt: Prompt, body: ChatRequest | CompletionRequest, limit: int, param: str) -> Prompt:
+        if len(prompt.token_ids) > limit:
+            raise self._overflow(f"the prompt has at least {len(prompt.token_ids)}, media included", limit, param)
+        if not (num_kept := body.truncate_prompt_tokens):
+            return prompt
+        if num_kept < 0:
+            num_asked = getattr(body, "max_completion_tokens", None) or body.max_tokens or 1
+            num_kept = self._service.max_model_len - min(num_asked, self._service.max_model_len // 2)
+        if len(prompt.token_ids) <= num_kept:
+            return prompt
+        if prompt.spans:
+            raise RequestError("A prompt with media cannot be truncated. Send less.", "truncate_prompt_tokens")
+        return Prompt(prompt.token_ids[-num_kept:] if body.truncation_side == "left" else prompt.token_ids[:num_kept])
 
-    def _plan(
-        self, name: str, modality: Modality, part: Message, data: bytes, body: ChatBody, allowance: Allowance
-    ) -> Layout | list[Work]:
-        processor = self._service.processor
-        if modality not in processor.markers:
-            windows = [Work(unit, source, name) for unit, source in processor.plan_speech(data)]
-            allowance.take(sum(len(window.source) for window in windows))
-            return windows
-        link = part[part["type"]]
-        detail = link.get("detail") if isinstance(link, dict) else None
-        shared = msgspec.structs.asdict(body.mm_processor_kwargs)
-        given = {key: value for one in (shared, part) for key in shared if (value := one.get(key)) is not None}
-        layout = processor.plan(modality, data, MediaOptions(detail=detail or "auto", **given))
-        allowance.take(sum(len(source) for source in layout.sources.values() if source is not data))
-        return layout
-
-    async def _transcribe(self, request_id: str, windows: list[Work], tally: Tally) -> str:
-        texts = await _together(_about(w.part, self._service.transcribe(request_id, w, tally)) for w in windows)
-        return " ".join(filter(None, map(str.strip, texts)))
+    def _overflow(self, finding: str, limit: int, param: str) -> ContextOverflow:
+        if limit == self._service.max_model_len:
+            return ContextOverflow(f"This model's maximum context length is {limit} tokens: {finding}.", param)
+        return ContextOverflow(f"At most {limit} tokens can be counted or truncated: {finding}.", param)
 
 
 def _text_length(message: Message) -> int:
@@ -136,29 +157,10 @@ def _text_length(message: Message) -> int:
     return sum(len(text) for text in (*message.values(), *texts) if isinstance(text, str))
 
 
-async def _in(threads: ThreadPoolExecutor, call: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(threads, call, *arguments)
-
-
-async def _about(name: str, work: Awaitable[T]) -> T:
-    try:
-        return await work
-    except MediaError as error:
-        raise RequestError(f"{name}: {error}", name) from None
-
-
-async def _together(works: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
 @contextmanager
-def _timed(tally: Tally, stage: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    tally.timings_ms[stage] += (time.perf_counter() - start) * 1000
+def _shallow() -> Iterator[None]:
+    """Arguments and schemas may come as strings, which the limit on a body's depth does not see into."""
+    try:
+        yield
+    except RecursionError:
+        raise RequestError("A schema, or the arguments of a call, are nested too deeply.", "messages") from None

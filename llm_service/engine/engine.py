@@ -3,6 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent import futures
+from typing import Any
 
 from llm_service.engine.running.executor import Executor
 from llm_service.engine.scheduling.plan import Plan, Sampled
@@ -23,6 +25,7 @@ from protocol.generation import (
 )
 
 _CENSUS_SECONDS = 1.0
+_COMPILE_WAIT_SECONDS = 0.02  # of an idle engine, before it looks for messages again
 
 
 class Engine:
@@ -40,11 +43,15 @@ class Engine:
         self.num_steps = self._num_steps_counted = 0
         self._census_at = 0.0
         self._expert_tokens: list[int] | None = None
+        self._compiling: dict[str, futures.Future[Any]] = {}  # the grammar that each request waits for, paused
 
     def receive(self, message: ToEngine) -> None:
         match message:
             case Submit():
                 self.scheduler.add(message)
+                if grammar := message.sampling.grammar:
+                    self._compiling[message.request_id] = self.executor.grammars.prepare(grammar)
+                    self._hold_until_compiled()
             case Abort():
                 self.scheduler.abort(message.request_id)
             case Pause() if request := self.scheduler.requests.get(message.request_id):
@@ -68,6 +75,7 @@ class Engine:
 
     def step(self) -> list[Output] | None:
         """None if nothing can advance until a message arrives."""
+        self._hold_until_compiled()
         num_preemptions = self.scheduler.num_preemptions
         plan = self.scheduler.plan()
         self.num_steps += bool(plan.requests)
@@ -77,6 +85,9 @@ class Engine:
             num_left_running = self._num_steps_ahead(plan)
         elif self._in_flight:
             num_left_running = len(self._in_flight) - 1
+        elif self._compiling:
+            futures.wait(self._compiling.values(), _COMPILE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+            return []
         else:  # the next plan can use what a preemption has freed
             return None if self.scheduler.num_preemptions == num_preemptions else []
         outputs = []
@@ -108,6 +119,13 @@ class Engine:
             num_guessed=scheduler.num_guessed,
             num_accepted=scheduler.num_accepted,
         )
+
+    def _hold_until_compiled(self) -> None:
+        for request_id, compiled in list(self._compiling.items()):
+            if request := self.scheduler.requests.get(request_id):
+                request.paused = not compiled.done()
+            if not request or not request.paused:
+                del self._compiling[request_id]
 
     def _num_steps_ahead(self, plan: Plan) -> int:
         """How many steps may still be running when the next is planned."""

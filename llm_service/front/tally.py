@@ -12,6 +12,7 @@ STAGES = ("fetch", "plan", "encode_wait", "queue", "prefill", "decode")
 class Tally:
     timings_ms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     origins: dict[bytes, Origin] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # for the client: what of its files the model does not get
     finish_reason: str | None = None  # set by a reader that ends the answer itself, as at a stop string
 
     @property

@@ -1,12 +1,14 @@
-"""OpenAI's tools, calls and results, in the form that each family's chat template expects."""
+"""History rules: tools, calls and results in the form that a chat template expects. A `Family` row names its own."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import Any
 
 import msgspec
 
+from modeling.registry import find_markup
 from processors.text import typescript
 from processors.text.template import Message
 from protocol.errors import RequestError
@@ -20,6 +22,17 @@ To call tools, answer in this form, with one call on each line:
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_calls>"""
 _PLAIN_RESULT = "\nUse this to answer my question in plain words."  # without it, SmolVLM2 overlooks the result
+_HERMES_TOOLS = """# Tools
+
+You can call the functions whose signatures stand between <tools></tools>:
+<tools>
+{tools}
+</tools>
+
+Write each call as a JSON object between <tool_call></tool_call>:
+<tool_call>
+{{"name": <function-name>, "arguments": <args-json-object>}}
+</tool_call>"""
 
 
 @dataclass
@@ -37,17 +50,29 @@ class Conversation:
                 yield f"messages[{i}].tool_calls[{j}]", call
 
     def results(self) -> Iterator[tuple[Message, int | None, str]]:
-        """Each tool message, with the number and the function of the call that it answers. Clients reuse ids."""
-        count, made = 0, dict[str | None, list[tuple[int | None, str]]]()
+        """Each tool message, with the number and the function of the call that it answers.
+
+        Clients reuse ids, and some send none: a result without one answers the first call that still waits.
+        """
+        names: list[str] = []  # of every call so far
+        numbers_by_id: dict[str | None, list[int]] = {}
+        waiting: dict[int, None] = {}  # the last turn's unanswered calls, in order
         for message in self.messages:
             if calls := message.get("tool_calls"):
-                made |= {call.get("id"): [] for call in calls}
+                numbers_by_id |= {call.get("id"): [] for call in calls}
+                waiting = dict.fromkeys(range(len(names), len(names) + len(calls)))
                 for call in calls:
-                    made[call.get("id")].append((count, call["function"]["name"]))
-                    count += 1
+                    numbers_by_id[call.get("id")].append(len(names))
+                    names.append(call["function"]["name"])
             elif message["role"] == "tool":
-                waiting = made.get(message.get("tool_call_id")) or [(None, message.get("name") or "tool")]
-                yield message, *(waiting.pop(0) if len(waiting) > 1 else waiting[0])
+                call_id = message.get("tool_call_id")
+                numbers = numbers_by_id.get(call_id, []) if call_id else list(islice(waiting, 1))
+                if not numbers:
+                    yield message, None, message.get("name") or "tool"
+                    continue
+                number = numbers.pop(0) if len(numbers) > 1 else numbers[0]
+                waiting.pop(number, None)
+                yield message, number, names[number]
 
 
 def adapt(dialect: str, messages: Sequence[Message], tools: list[Any] | None, variables: Message) -> Conversation:
@@ -55,7 +80,7 @@ def adapt(dialect: str, messages: Sequence[Message], tools: list[Any] | None, va
     for message in chat.messages:
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [call | {"function": dict(call["function"])} for call in calls]
-    DIALECTS[dialect](chat)
+    find_markup(dialect).history_rules()(chat)
     return chat
 
 
@@ -69,17 +94,18 @@ def parts_of(message: Message) -> list[Message]:
     return [_text(content)] if isinstance(content, str) else content
 
 
-def _decode_arguments(chat: Conversation) -> None:
+def decode_arguments(chat: Conversation) -> None:
+    """For templates that want arguments as an object."""
     for name, call in chat.calls():
         if isinstance(arguments := call["function"]["arguments"], str):
             try:
                 call["function"]["arguments"] = msgspec.json.decode(arguments.strip() or "{}", type=dict)
-            except (ValueError, RecursionError):
+            except ValueError:
                 param = f"{name}.function.arguments"
-                raise RequestError(f"{param} is not a JSON object.", param) from None
+                raise RequestError(f"{param} must be a JSON object.", param) from None
 
 
-def _kimi(chat: Conversation) -> None:
+def kimi(chat: Conversation) -> None:
     for message, number, name in list(chat.results()):
         if number is not None:
             message["tool_call_id"] = kimi_call_id(name, number)
@@ -90,7 +116,7 @@ def _kimi(chat: Conversation) -> None:
         chat.variables["tools_ts_str"] = typescript.declare(chat.tools)
 
 
-def _minimax_text(chat: Conversation) -> None:
+def minimax_text(chat: Conversation) -> None:
     def write(functions: list[Message]) -> Iterator[Message]:
         for function in functions:
             yield _markup("<function_call>")
@@ -102,29 +128,56 @@ def _minimax_text(chat: Conversation) -> None:
     chat.tools = chat.tools and [tool["function"] for tool in chat.tools]
 
 
-def _minimax_m1(chat: Conversation) -> None:
+def minimax_m1(chat: Conversation) -> None:
     for message, _, name in chat.results():
         message["name"] = name
     _write_calls(chat, _json_lines)
 
 
-def _plain(chat: Conversation) -> None:
+def plain(chat: Conversation) -> None:
     for message, _, name in chat.results():
         content = [_text(f"The tool {name} returned: "), *parts_of(message), _text(_PLAIN_RESULT)]
         message.update(role="user", content=content)
     _write_calls(chat, _json_lines)
     if chat.tools:
-        offer = _PLAIN_TOOLS.format(tools="\n".join(_json(tool["function"]) for tool in chat.tools))
-        if (first := chat.messages[0])["role"] == "system":
-            first["content"] = [*parts_of(first), _text(f"\n\n{offer}")]
-        else:
-            chat.messages.insert(0, {"role": "system", "content": offer})
-        chat.tools = None
+        _offer_tools(chat, _PLAIN_TOOLS.format(tools="\n".join(_json(tool["function"]) for tool in chat.tools)))
+
+
+def hermes(chat: Conversation) -> None:
+    """For a model that was trained on `<tool_call>` blocks of JSON, though its template does not write them."""
+
+    def write(functions: list[Message]) -> Iterator[Message]:
+        blocks = (f"<tool_call>\n{_call_json(function)}\n</tool_call>" for function in functions)
+        yield _text("\n".join(blocks))
+
+    _write_calls(chat, write)
+    turns: list[Message] = []
+    for is_result, run in groupby(chat.messages, key=lambda message: message["role"] == "tool"):
+        if not is_result:
+            turns += run
+            continue
+        content: list[Message] = []
+        for message in run:
+            opening = "\n<tool_response>\n" if content else "<tool_response>\n"
+            content += [_text(opening), *parts_of(message), _text("\n</tool_response>")]
+        turns.append({"role": "user", "content": content})
+    chat.messages = turns
+    if chat.tools:
+        _offer_tools(chat, _HERMES_TOOLS.format(tools="\n".join(map(_json, chat.tools))))
+
+
+def _offer_tools(chat: Conversation, offer: str) -> None:
+    """For templates that would drop `tools`: they end the system turn."""
+    if (first := chat.messages[0])["role"] == "system":
+        first["content"] = [*parts_of(first), _text(f"\n\n{offer}")]
+    else:
+        chat.messages.insert(0, {"role": "system", "content": offer})
+    chat.tools = None
 
 
 def _write_calls(chat: Conversation, write: Callable[[list[Message]], Iterator[Message]]) -> None:
     """For templates that would drop `tool_calls`: the calls become the text that the model wrote."""
-    _decode_arguments(chat)
+    decode_arguments(chat)
     for message in chat.messages:
         if calls := message.pop("tool_calls", None):
             said = [*parts_of(message), _text("\n")] if message.get("content") else []
@@ -133,8 +186,12 @@ def _write_calls(chat: Conversation, write: Callable[[list[Message]], Iterator[M
 
 def _json_lines(functions: list[Message]) -> Iterator[Message]:
     yield _markup("<tool_calls>\n")
-    yield from (_text(_json({"name": one["name"], "arguments": one["arguments"]}) + "\n") for one in functions)
+    yield from (_text(_call_json(function) + "\n") for function in functions)
     yield _markup("</tool_calls>")
+
+
+def _call_json(function: Message) -> str:
+    return _json({"name": function["name"], "arguments": function["arguments"]})
 
 
 def _json(value: Any) -> str:
@@ -147,13 +204,3 @@ def _text(text: str) -> Message:
 
 def _markup(text: str) -> Message:
     return {"type": "markup", "text": text}
-
-
-DIALECTS: dict[str, Callable[[Conversation], None]] = {
-    "mimo": _decode_arguments,
-    "kimi": _kimi,
-    "minimax_m2": _decode_arguments,
-    "minimax_text": _minimax_text,
-    "minimax_m1": _minimax_m1,
-    PLAIN: _plain,
-}

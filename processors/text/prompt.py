@@ -3,34 +3,35 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from modeling.loading.checkpoint import Checkpoint
-from processors.layout import Layout, Prompt, Rows, Work
-from processors.text.dialects import DIALECTS, PLAIN, adapt, parts_of
+from modeling.registry import find_markup
+from processors.base import Processor
+from processors.layout import Layout, Prompt, Rows, Work, rotary_positions
+from processors.text.dialects import PLAIN, Conversation, adapt, parts_of
 from processors.text.template import ChatTemplate, Message
 from processors.text.tokenizer import BREAK, any_of, load_tokenizer
 from protocol.errors import RequestError
 from protocol.generation import Span
 from protocol.units import Modality
 
-if TYPE_CHECKING:
-    from processors.base import Processor
-
 PART_MODALITIES: dict[str, Modality] = {
     "image_url": "image",
     "video_url": "video",
+    "video": "video",  # a list of frames
     "audio_url": "audio",
     "input_audio": "audio",
 }
+_CUT = "\ud801"  # marks where a continued turn ends. Like `BREAK`, it cannot stand in a client's text
 
 
 class PromptBuilder:
     """Blocking and thread-safe. Media positions and turn boundaries come from the messages' structure alone."""
 
-    def __init__(self, checkpoint: Checkpoint, processor: "Processor") -> None:
+    def __init__(self, checkpoint: Checkpoint, processor: Processor, template_source: str | None = None) -> None:
         self.tokenizer = load_tokenizer(checkpoint)
-        self._template = template = ChatTemplate(checkpoint, self.tokenizer.named_tokens)
+        self._template = template = ChatTemplate(checkpoint, self.tokenizer.named_tokens, template_source)
         self._markers = processor.markers
         self._marker = re.compile(f"({any_of(self._markers.values())})")
         self._guard = _Guard({*self.tokenizer.controls, *(marker.strip() for marker in self._markers.values())})
@@ -39,8 +40,11 @@ class PromptBuilder:
         self._written = {k for k, m in self._markers.items() if template.writes(m, _turn_of("user", [{"type": k}]))}
         hello = self._turn(_turn_of("user", "Hello."))
         self._takes_late_system = template.writes("A probe.", hello, self._turn(_turn_of("system", "A probe.")))
+        result = self._turn(_turn_of("tool", "A probe.") | {"name": "a", "tool_call_id": "a"})
+        self._takes_lone_result = template.writes("A probe.", hello, result)
         knows_tools = template.writes("a_probe", hello, tools=[{"type": "function", "function": {"name": "a_probe"}}])
-        self.dialect = checkpoint.family.name if knows_tools and checkpoint.family.name in DIALECTS else PLAIN
+        family = checkpoint.family.name
+        self.dialect = family if knows_tools or not find_markup(family).needs_template else PLAIN
 
     def build(
         self,
@@ -48,33 +52,63 @@ class PromptBuilder:
         layouts: Sequence[Layout] = (),
         tools: list[Any] | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        *,
+        continues: bool = False,
+        first_ids: Sequence[int] = (),
+        limit: int | None = None,
     ) -> Prompt:
-        """`messages` are in OpenAI's form, and `layouts` has one entry for each of their media parts, in order."""
+        """`messages` are in OpenAI's form, and `layouts` has one entry for each of their media parts, in order.
+
+        With `continues`, the prompt ends inside the last turn. One with over `limit` tokens may lack some of its text.
+        """
         media = list(media_parts(messages))
         chat = adapt(self.dialect, messages, tools, template_kwargs or {})
-        turns = [self._turn(message) for message in chat.messages]
-        for turn in turns[1:]:
-            if turn["role"] == "system" and not self._takes_late_system:
-                turn["role"] = "user"
-        text = self._template.render(turns, self._guard(chat.tools), self._guard(chat.variables))
-        split = self._marker.split(text)
+        split = self._marker.split(self._render(chat, continues))
         if split[1::2] != [self._markers[modality] for _, modality, _ in media]:
             raise RequestError("The model's chat template has no place for media in one of these turns.", "messages")
 
-        prompt, pending = Prompt([]), [split[0]]
+        prompt = Prompt(list(first_ids))
+        pending = [split[0]]
+
+        def encode_pending() -> None:
+            room = None if limit is None else limit - len(prompt.token_ids)
+            if room is None or room >= 0:
+                prompt.token_ids += self.tokenizer.encode("".join(pending), room)
+            pending.clear()
+
         for (name, _, _), layout, following in zip(media, layouts, split[2::2], strict=True):
             for piece in (*layout.pieces, following):
                 if isinstance(piece, str):
                     pending.append(piece)
                     continue
-                prompt.token_ids += self.tokenizer.encode("".join(pending))
-                pending.clear()
+                encode_pending()
                 if isinstance(piece, int):
                     prompt.token_ids.append(piece)
                 else:
                     _place(prompt, piece, Work(piece.unit, layout.sources[piece.unit.source], name))
-        prompt.token_ids += self.tokenizer.encode("".join(pending))
+        encode_pending()
+        prompt.rotary_positions = rotary_positions(prompt, layouts)
         return prompt
+
+    def _render(self, chat: Conversation, continues: bool) -> str:
+        variables = self._guard(chat.variables)
+        if continues:
+            last = chat.messages[-1]
+            last["content"] = [*parts_of(last), {"type": "markup", "text": _CUT}]
+            variables["add_generation_prompt"] = False
+        turns = [self._turn(message) for message in chat.messages]
+        follows_call = False
+        for index, turn in enumerate(turns):
+            if turn["role"] == "assistant":
+                follows_call = bool(turn.get("tool_calls"))
+            is_late_system = turn["role"] == "system" and index > 0
+            is_lone_result = turn["role"] == "tool" and not follows_call  # its call was trimmed from the history
+            if (is_late_system and not self._takes_late_system) or (is_lone_result and not self._takes_lone_result):
+                turn["role"] = "user"
+        text, cut, _ = self._template.render(turns, self._guard(chat.tools), variables).partition(_CUT)
+        if continues and not cut:
+            raise RequestError("The model's chat template drops the message that is to be continued.", "messages")
+        return text
 
     def _turn(self, message: Message) -> Message:
         # A null field would be printed as "None".

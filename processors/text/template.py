@@ -18,16 +18,19 @@ Message = dict[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, named_tokens: dict[str, str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, named_tokens: dict[str, str], source: str | None = None) -> None:
+        """`source` takes the place of the checkpoint's template."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(named_tokens, raise_exception=_refuse, strftime_now=_format_now)
+        sources = _sources(checkpoint) if source is None else {"default": source}
         try:
-            self._templates = {name: environment.from_string(text) for name, text in _sources(checkpoint).items()}
+            self._templates = {name: environment.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(f"The chat template of {checkpoint.name}, line {error.lineno}: {error.message}") from None
+            origin = checkpoint.name if source is None else "--chat-template"
+            raise SetupError(f"The chat template of {origin}, line {error.lineno}: {error.message}") from None
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, variables: Message | None = None) -> str:
         template = (tools and self._templates.get("tool_use")) or self._templates.get("default")

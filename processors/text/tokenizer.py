@@ -4,7 +4,7 @@ import base64
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import tiktoken
 import tokenizers
 
 from modeling.loading.checkpoint import Checkpoint, Config
+from modeling.registry import find_markup
 from protocol.errors import SetupError
 
 # Placed inside a control token's spelling, this keeps it text, and is itself never tokenised. It is a lone surrogate,
@@ -21,6 +22,11 @@ from protocol.errors import SetupError
 BREAK = "\ud800"
 
 _REASONING_TAGS = ("<think>", "</think>")
+
+# The tokenizers library takes about 100 bytes a character, so a long text goes to it in pieces. Every split expression
+# ends a word where a letter or digit meets one of these marks, so a cut there changes no token.
+_PIECE_CHARACTERS = 100_000
+_WORD_END = re.compile(r'[^\W_](?=[\s,.;"+，。])')
 
 # Kimi's checkpoints hold their split expression only in Python source, which is never run.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -65,23 +71,31 @@ class Tokenizer(ABC):
         sources = (checkpoint.json("generation_config.json", optional=True), config, config.get("text_config") or {})
         named = [source.get("eos_token_id") for source in sources]
         named.append(self.added.get(self.named_tokens.get("eos_token", "")))
-        if "<|im_middle|>" in self.added:  # Kimi's configs need not name the token that ends its turns
-            named.append(self.added.get("<|im_end|>"))
+        named += map(self.added.get, find_markup(checkpoint.family.name).stop_tokens)
         flat = (i for ids in named for i in (ids if isinstance(ids, list) else [ids]))
         self.stop_token_ids = frozenset(i for i in flat if isinstance(i, int) and i >= 0)
 
-    def encode(self, text: str) -> list[int]:
-        """Control tokens count wherever they are spelt without a `BREAK`. Nothing is added at either end."""
-        parts = ["", *self._control.split(text), ""]  # control tokens at the even places, text at the odd ones
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Control tokens count wherever they are spelt without a `BREAK`. Nothing is added at either end.
+
+        Once there are more than `limit` tokens, the rest of the text may be left out.
+        """
         token_ids: list[int] = []
+        for piece in self._encode_pieces(text):
+            token_ids += piece
+            if limit is not None and len(token_ids) > limit:
+                break
+        return token_ids
+
+    def _encode_pieces(self, text: str) -> Iterator[list[int]]:
+        parts = ["", *self._control.split(text), ""]  # control tokens at the even places, text at the odd ones
         for before, plain, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
             plain = plain.lstrip() if before in self._strips_right else plain
             plain = plain.rstrip() if after in self._strips_left else plain
             if plain:
-                token_ids += self._encode_plain(plain.replace(BREAK, ""))
+                yield from self._encode_plain(plain.replace(BREAK, ""))
             if after:
-                token_ids.append(self.controls[after])
-        return token_ids
+                yield [self.controls[after]]
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
@@ -99,7 +113,7 @@ class Tokenizer(ABC):
         """For token masks over `vocab_size` logits. It takes about a second, so keep the result."""
 
     @abstractmethod
-    def _encode_plain(self, text: str) -> list[int]: ...
+    def _encode_plain(self, text: str) -> Iterator[list[int]]: ...
 
     @abstractmethod
     def _plain_vocabulary(self) -> dict[int, bytes]: ...
@@ -126,9 +140,15 @@ class _JsonTokenizer(Tokenizer):
         size = max(vocab_size, self._inner.get_vocab_size())
         return llguidance.LLTokenizer(self._inner.to_str(), n_vocab=size, eos_token=sorted(self.stop_token_ids) or None)
 
-    def _encode_plain(self, text: str) -> list[int]:
-        # Only the batch calls release the GIL.
-        return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    def _encode_plain(self, text: str) -> Iterator[list[int]]:
+        start = 0
+        while start < len(text):
+            earliest = start + _PIECE_CHARACTERS
+            word_end = _WORD_END.search(text, earliest, earliest + _PIECE_CHARACTERS)
+            stop = word_end.end() if word_end else earliest + _PIECE_CHARACTERS
+            # Only the batch calls release the GIL.
+            yield self._inner.encode_batch_fast([text[start:stop]], add_special_tokens=False)[0].ids
+            start = stop
 
     def _plain_vocabulary(self) -> dict[int, bytes]:
         # A byte-level vocabulary spells printable bytes as themselves, and the rest, in order, from U+0100.
@@ -165,16 +185,14 @@ class _KimiTokenizer(Tokenizer):
             n_vocab=max(vocab_size, len(self._ranks) + _KIMI_NUM_ADDED),
         )
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def _encode_plain(self, text: str) -> Iterator[list[int]]:
         # The publisher cuts long texts and long runs, whose matches would overflow the expression engine's stack.
-        token_ids: list[int] = []
         for offset in range(0, len(text), _KIMI_PIECE):
             piece = text[offset : offset + _KIMI_PIECE]
             runs = re.finditer(r"\s+|\S+", piece) if len(piece) > _KIMI_RUN else ()
             cuts = [cut for run in runs for cut in range(run.start() + _KIMI_RUN, run.end(), _KIMI_RUN)]
             for start, end in zip([0, *cuts], [*cuts, len(piece)], strict=True):
-                token_ids += self._inner.encode(piece[start:end], allowed_special="all")
-        return token_ids
+                yield self._inner.encode(piece[start:end], allowed_special="all")
 
     def _plain_vocabulary(self) -> dict[int, bytes]:
         return {rank: token for token, rank in self._ranks.items()}

@@ -28,7 +28,7 @@ class Executor:
         self.runner = runner
         self.sampler = Sampler(runner.limits.num_seats, runner.model.sizes.vocab, ranks.device, runner.speculator)
         self._ranks = ranks
-        self._grammars = grammars
+        self.grammars = grammars
 
     def announce(self, order: Order) -> None:
         """Rank 0 waits for the others only to stop them, or with an empty step, which shows that all are alive."""
@@ -152,7 +152,7 @@ class Executor:
                 position = chunk.start + len(chunk.token_ids) - chunk.num_guesses
                 draws += (Draw(request, chunk.seat, position + depth, depth) for depth in range(1 + chunk.num_guesses))
         requests = [draw.request for draw in draws]
-        allowed, errors = self._grammars.allowed(requests, self._ranks.device)
+        allowed, errors = self.grammars.allowed(requests, self._ranks.device)
         tokens = self.sampler.sample(logits, draws, allowed)
         num_accepted = self.runner.remember(plan.step, tokens)
         self.sampler.count(draws, tokens)

@@ -16,7 +16,8 @@ from prometheus_client import CollectorRegistry
 
 from llm_service.api.app import create_app
 from llm_service.api.options import ApiOptions
-from llm_service.api.schema import CompletionBody, parse
+from llm_service.api.schema import parse
+from llm_service.chat.request import CompletionRequest
 from llm_service.chat.sampling import SamplingRules
 from llm_service.front.admission import Admission
 from modeling.loading.checkpoint import Checkpoint
@@ -54,7 +55,7 @@ class ScriptedService:
     def why_not_ready(self):
         return "The engine is loading."
 
-    async def generate(self, request_id, prompt, sampling, tally, cache_salt, is_first):
+    async def generate(self, request_id, prompt, sampling, tally, cache_salt, is_first, priority):
         self.prompts.append(prompt)
         for step in self.steps:
             yield await self._take(step)
@@ -206,7 +207,7 @@ def test_speech_enters_the_prompt_as_text(service, http):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"768": 1}}, "logit_bias"),
         ({"stop_token_ids": [768]}, "stop_token_ids"),
-        ({"max_tokens": 512}, "messages"),
+        ({"messages": [{"role": "user", "content": "1 " * 512}]}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 100_000}]}, "messages"),
@@ -214,10 +215,9 @@ def test_speech_enters_the_prompt_as_text(service, http):
         ({"messages": saying({"type": "file"})}, "messages[0].content[0].type"),
         ({"messages": saying({"type": "text", "text": ""}, image("data:;base64,AAAA"))}, "messages[0].content[1]"),
         ({"messages": saying(*[image("data:,")] * 3)}, "messages"),
-        ({"messages": [*HELLO, {"role": "assistant", "content": "{", "partial": True}]}, "messages[1].partial"),
         ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
         ({"messages": saying(recording("blip_10ms.wav") | {"fps": 1})}, "messages[0].content[0]"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "great"}, "reasoning_effort"),
         ({"mm_processor_kwargs": {"crop": True}}, "mm_processor_kwargs"),
         ({"chat_template_kwargs": {"deep": json.loads("[" * 65 + "]" * 65)}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
@@ -263,20 +263,21 @@ def test_parameters_that_ask_for_nothing_are_taken(service, http):
 )
 def test_reasoning_is_turned_off_in_any_spelling_or_the_request_is_refused(service, http, switch, monkeypatch):
     service.play(Output("r", [39], finish_reason="length"))
-    assert chat(http, **switch).json()["choices"][0]["message"] == {"role": "assistant", "content": "H"}
+    message = chat(http, **switch).json()["choices"][0]["message"]
+    assert message == {"role": "assistant", "content": "H", "reasoning_content": None, "reasoning": None}
     monkeypatch.setattr(ChatTemplate, "render", lambda *_: "Hello<think>")
     assert chat(http, **switch).json()["error"]["param"] in switch
 
 
 def test_numbers_may_be_spelt_loosely_and_text_stays_text():
-    body = parse(b'{"prompt": ["12", "null"], "n": 2.0, "top_p": "0.5", "model": "null"}', CompletionBody, 8)
+    body = parse(b'{"prompt": ["12", "null"], "n": 2.0, "top_p": "0.5", "model": "null"}', CompletionRequest, 8)
     assert (body.prompt, body.model, repr(body.n), body.top_p) == (["12", "null"], "null", "2", 0.5)
 
 
 def test_sampling_defaults_are_the_checkpoints(service, monkeypatch):
     config = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 20, "repetition_penalty": 1.1}
     monkeypatch.setattr(service.checkpoint, "json", lambda name, optional: {"generation_config.json": config}[name])
-    sampling = SamplingRules(service, frozenset()).resolve(CompletionBody(prompt="a", top_k=5), 1)
+    sampling = SamplingRules(service, frozenset()).resolve(CompletionRequest(prompt="a", top_k=5), 1)
     assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.repetition_penalty) == (0.6, 0.95, 5, 1.1)
 
 
@@ -305,7 +306,7 @@ def test_the_openapi_document_describes_the_bodies(http):
 
 
 def test_the_epd_block_covers_every_choice(service, http, monkeypatch):
-    async def generate(request_id, prompt, sampling, tally, cache_salt, is_first):
+    async def generate(request_id, prompt, sampling, tally, cache_salt, is_first, priority):
         follows = request_id.endswith("-1")
         tally.count(b"shared", "cached" if follows else "remote")
         tally.count(b"again", "local" if follows else "skipped")

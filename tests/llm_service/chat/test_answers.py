@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 from pydantic import BaseModel, ConfigDict, Field
 
-from llm_service.api.schema import ChatBody, parse
+from llm_service.api.schema import parse
 from llm_service.chat.answers import Forms
 from llm_service.chat.choices import Choice
+from llm_service.chat.request import ChatRequest
 from llm_service.chat.splitter import Parts
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
@@ -92,7 +93,7 @@ def load(family):
 
 def choose(family, ending=None, **fields):
     tokenizer = load(family)[0]
-    body = parse(json.dumps({"messages": [{"role": "user", "content": ""}]} | fields).encode(), ChatBody, 64)
+    body = parse(json.dumps({"messages": [{"role": "user", "content": ""}]} | fields).encode(), ChatRequest, 64)
     return Forms(family, family, tokenizer).choose(body, tokenizer.encode(ending or SAMPLES[family][0]))
 
 

@@ -1,0 +1,88 @@
+"""Chat messages as other providers and agent frameworks write them, put in the one form that we read."""
+
+import json
+from typing import Any
+
+from llm_service.api.decoding import Json, without_nulls
+from protocol.errors import RequestError
+
+# Clients keep notes of their own in messages, so unknown fields pass there. These would change the answer elsewhere.
+_UNSUPPORTED = ("audio", "images", "tools")
+_PART_BOOKKEEPING = ("cache_control", "uuid", "modalities", "prompt_cache_breakpoint")
+_LINK_OPTIONS = ("fps", "max_frames", "min_pixels", "max_pixels")  # SGLang has these beside the URL
+_TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # by the part's type
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+
+
+def tidy(fields: Json) -> None:
+    """In place. What is malformed is left for validation to name."""
+    messages = fields.get("messages")
+    if not isinstance(messages, list):
+        return
+    for i, message in enumerate(messages):
+        if not isinstance(message, dict):
+            continue
+        for name in filter(message.get, _UNSUPPORTED):
+            raise RequestError(f"messages[{i}].{name} is not supported.", f"messages[{i}].{name}")
+        _tidy_content(message)
+        _tidy_calls(message)
+    if messages and isinstance(last := messages[-1], dict) and (last.get("partial") or last.get("prefix")):
+        fields["continue_final_message"] = True
+
+
+def _tidy_content(message: Json) -> None:
+    if message.get("role") == "function":
+        message["role"] = "tool"
+    content = message.get("content")
+    if message.get("role") == "tool" and not isinstance(content, str) and not _is_parts(content):
+        content = "" if content is None else json.dumps(content, ensure_ascii=False)
+    reasoning = _text_of(message.get("reasoning_details") or message.get("thinking_blocks"))
+    if isinstance(content, list):
+        reasoning += "".join(_text_of(part) for part in content if _is_reasoning(part))
+        content = [_tidy_part(part) for part in content if not _is_reasoning(part)]
+    message["content"] = content or message.get("refusal") or content
+    if not isinstance(message.get("reasoning"), str):
+        reasoning += _text_of(message.pop("reasoning", None))
+    if reasoning and not message.get("reasoning"):
+        message["reasoning"] = reasoning
+
+
+def _tidy_part(part: Any) -> Any:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+        return part
+    if kind in _TEXT_KEYS:
+        return {"type": "text", "text": part.get(_TEXT_KEYS[kind])}
+    if isinstance(link := part.get(kind), dict):
+        link.pop("content_hash", None)
+        part = {name: link.pop(name) for name in _LINK_OPTIONS if name in link} | part
+    return {name: value for name, value in without_nulls(part).items() if name not in _PART_BOOKKEEPING}
+
+
+def _tidy_calls(message: Json) -> None:
+    if (function := message.get("function_call")) and not message.get("tool_calls"):
+        message["tool_calls"] = [{"function": function}]
+    calls = message.get("tool_calls")
+    for i, call in enumerate(calls if isinstance(calls, list) else ()):
+        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+            if not isinstance(function.get("arguments"), str | dict):
+                function["arguments"] = json.dumps(function.get("arguments"), ensure_ascii=False)
+            calls[i] = without_nulls(call)  # type: ignore[index]
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
+
+
+def _text_of(reasoning: Any) -> str:
+    """Providers nest its text in lists and objects, beside signatures and encrypted copies, which are no use."""
+    if isinstance(reasoning, list):
+        return "".join(map(_text_of, reasoning))
+    if isinstance(reasoning, dict):
+        return _text_of(reasoning.get("thinking") or reasoning.get("text") or reasoning.get("summary"))
+    return reasoning if isinstance(reasoning, str) else ""
