@@ -12,7 +12,9 @@ from typing import Any
 import uvicorn
 
 from llm_service.api.app import create_app
+from llm_service.api.connection import Connection
 from llm_service.api.options import ApiOptions
+from llm_service.api.settings import read_settings
 from llm_service.front.service import LanguageService
 from llm_service.parallel.hosts import torchrun_rank
 from llm_service.stage import Stage, StageOptions, run_stage
@@ -26,6 +28,7 @@ def run(options: StageOptions, api: ApiOptions) -> int:
     with ExitStack() as stack:
         listener = stack.enter_context(_new_socket(api))
         if not torchrun_rank():  # whatever can fail does so before the long load
+            read_settings(api)
             _check_certificate(api)
             _bind(listener, api)
             if api.uds:
@@ -41,13 +44,20 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get a 503 or an error event, before uvicorn would cut them off."""
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.fail, "The server is shutting down.")
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._end_requests)
         await super().shutdown(sockets)
+
+    def _end_requests(self) -> None:
+        for connection in self.server_state.connections:
+            if isinstance(connection, Connection):
+                connection.drop_if_unread()
+        self._service.fail("The server is shutting down.")
 
 
 async def _serve_http(api: ApiOptions, listener: socket.socket, stage: Stage) -> int:
     config = uvicorn.Config(
         create_app(stage.service, api),
+        http=Connection,
         log_config=None,
         log_level="warning",
         access_log=False,

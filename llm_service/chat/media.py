@@ -128,7 +128,7 @@ class Media:
         """The part's over the request's, and those over the server's."""
         server = msgspec.structs.asdict(self._settings.processor_kwargs)
         request = msgspec.structs.asdict(body.mm_processor_kwargs)
-        given = {}
+        given: Message = {}
         for layer in (server, request, part):
             given |= {name: layer[name] for name in request if layer.get(name) is not None}
         link = part[part["type"]]

@@ -45,7 +45,7 @@ class MessagesReply:
             async for delta in deltas:
                 if not has_begun:
                     has_begun = True
-                    empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+                    empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
                     yield {"type": "message_start", "message": self._head | empty}
                 for event in self._blocks.advance(delta):
                     for chunk in _events_of(event):
