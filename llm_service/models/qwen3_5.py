@@ -11,7 +11,7 @@ from llm_service.models.layers.attention import Attention, read_out
 from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.delta_net import DeltaSizes, GatedDeltaNet
 from llm_service.models.layers.feed_forward import Mlp
-from llm_service.models.qwen_vl import QueryKeyNorm, Qwen3VlDecoder
+from llm_service.models.qwen_vl import Qwen3VlDecoder
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.linear import Linear
 from modeling.loading.checkpoint import Config
@@ -96,7 +96,7 @@ class Qwen35Decoder(Qwen3VlDecoder):
         )
         projection = join_rows([queries, keys, values, gates])
         out = read_out(weights, shard, heads, hidden)
-        norm = QueryKeyNorm(weights, shard, heads, self.config["rms_norm_eps"], offset=1.0)
+        norm = self.read_head_norms(weights, offset=1.0)
         return GatedAttention(shard, heads, projection, out, self.frequencies, norm=norm)
 
     def _has_full_attention(self, index: int) -> bool:

@@ -1,6 +1,8 @@
 """Qwen2.5-VL and Qwen3-VL: grouped-query attention under M-RoPE, with a dense MLP or routed experts."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -14,21 +16,16 @@ from modeling.kernels.head_norm import norm_heads
 from modeling.linear import Linear
 from modeling.loading.checkpoint import Config
 from modeling.loading.weights import Weights
-from modeling.rotary import by_axis, frequencies
+from modeling.rotary import by_axis, frequencies, yarn
 from protocol.errors import SetupError
 
 
+@dataclass(frozen=True)
 class QueryKeyNorm:
-    """Normalises each query head and key head of a projection, in place. It multiplies by `offset` + its weight."""
+    """Normalises each query head and key head of a projection, in place."""
 
-    def __init__(self, weights: Weights, shard: Shard, heads: Heads, eps: float, offset: float = 0.0) -> None:
-        counts = {"q_norm.weight": heads.num_queries, "k_norm.weight": heads.num_kv}
-        gains = [
-            weights.read(name, [heads.key_width], dtype=torch.float32).expand(shard.tp.share(count), -1)
-            for name, count in counts.items()
-        ]
-        self.gains = torch.cat(gains) + offset
-        self.eps = eps
+    gains: Tensor  # float32 [heads, width]
+    eps: float
 
     def __call__(self, qkv: Tensor) -> None:
         norm_heads(qkv[:, : self.gains.numel()].unflatten(1, self.gains.shape), self.gains, self.eps)
@@ -49,7 +46,7 @@ class QwenDecoder(Decoder):
             num_layers=text["num_hidden_layers"],
             hidden=text["hidden_size"],
             vocab=text["vocab_size"],
-            context=text["max_position_embeddings"],
+            context=_context(text),
             heads=(text["num_attention_heads"],),
             kv_heads=(text["num_key_value_heads"],),
             widths=(text["intermediate_size"],) if False in kinds else (),
@@ -65,12 +62,23 @@ class QwenDecoder(Decoder):
 
     @cached_property
     def frequencies(self) -> Tensor:
-        rope = rope_settings(self.config, "mrope")
+        rope = _rope(self.config)
         require(rope, mrope_interleaved=self.interleaves_axes)
-        width, sections = int(self.heads.key_width * rope.get("partial_rotary_factor", 1)), rope["mrope_section"]
+        width = int(self.heads.key_width * rope.get("partial_rotary_factor", 1))
+        sections = rope["mrope_section"]
         if len(sections) != self.num_rotary_axes or 2 * sum(sections) != width:
             raise SetupError(f"The config's mrope_section must be three numbers that total {width // 2}: {sections}.")
+        if rope["type"] == "yarn":
+            return by_axis(yarn(width, rope, self.device), sections, interleaved=self.interleaves_axes)
         return by_axis(frequencies(width, rope["rope_theta"], self.device), sections, interleaved=self.interleaves_axes)
+
+    @property
+    def rotary_gain(self) -> float:
+        """What YaRN multiplies the rotated channels of queries and keys by."""
+        rope = _rope(self.config)
+        if rope["type"] != "yarn":
+            return 1.0
+        return rope.get("attention_factor") or 1 + 0.1 * math.log(rope["factor"])
 
     def read_feed_forward(self, weights: Weights, index: int, shared: Mlp | None = None) -> Callable[[Tensor], Tensor]:
         config = self.config
@@ -84,6 +92,22 @@ class QwenDecoder(Decoder):
         qkv = read_qkv(weights, self.shard, self.heads, self.sizes.hidden)
         out = read_out(weights, self.shard, self.heads, self.sizes.hidden)
         return Attention(self.shard, self.heads, qkv, out, self.frequencies, norm=norm)
+
+
+def _rope(text: Config) -> Config:
+    """The publisher's recipes for YaRN add `rope_scaling` to a config that may have `rope_parameters`."""
+    added = text.get("rope_scaling") or {}
+    kinds = {added.get("type"), added.get("rope_type")}
+    merged = text.get("rope_parameters", {}) | added | ({"rope_type": "yarn"} if "yarn" in kinds else {})
+    rope = rope_settings(text | {"rope_parameters": merged}, "mrope", "yarn")
+    require(rope, mscale=0, mscale_all_dim=0, truncate=True)
+    return {"original_max_position_embeddings": text["max_position_embeddings"]} | rope
+
+
+def _context(text: Config) -> int:
+    rope = _rope(text)
+    stretched = rope["original_max_position_embeddings"] * rope["factor"] if rope["type"] == "yarn" else 0
+    return max(text["max_position_embeddings"], int(stretched))
 
 
 def _has_experts(text: Config, index: int) -> bool:
@@ -102,6 +126,8 @@ class Qwen25VlDecoder(QwenDecoder):
             for name, (count, width) in self.heads.parts.items()
         ]
         attention.qkv = Linear(attention.qkv.matrix, torch.cat(biases))
+        require(_rope(self.config), partial_rotary_factor=1)
+        attention.scale *= self.rotary_gain**2
         return Block(weights, self, attention, self.read_feed_forward(weights / "mlp", index))
 
 
@@ -117,6 +143,16 @@ class Qwen3VlDecoder(QwenDecoder):
         return body, body / "layers", weights / "lm_head"
 
     def read_block(self, weights: Weights, index: int) -> Block:
-        norm = QueryKeyNorm(weights / "self_attn", self.shard, self.heads, self.config["rms_norm_eps"])
-        attention = self.read_attention(weights / "self_attn", norm)
+        attention = self.read_attention(weights / "self_attn", self.read_head_norms(weights / "self_attn"))
         return Block(weights, self, attention, self.read_feed_forward(weights / "mlp", index))
+
+    def read_head_norms(self, weights: Weights, offset: float = 0.0) -> QueryKeyNorm:
+        """They multiply by `offset` plus their weights."""
+        counts = {"q_norm.weight": self.heads.num_queries, "k_norm.weight": self.heads.num_kv}
+        rows = [
+            weights.read(name, [self.heads.key_width], dtype=torch.float32).expand(self.shard.tp.share(count), -1)
+            for name, count in counts.items()
+        ]
+        gains = torch.cat(rows) + offset
+        gains[:, : 2 * self.frequencies.shape[1]] *= self.rotary_gain
+        return QueryKeyNorm(gains, self.config["rms_norm_eps"])

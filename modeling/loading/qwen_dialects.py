@@ -19,6 +19,8 @@ def translate_config(config: Config) -> Config:
     text = config.get("text_config") or {key: value for key, value in config.items() if key != "vision_config"}
     if _is_qwen2_5(config):
         text = {key: value for key, value in text.items() if key != "attention_bias"}  # MiMo-VL's; it always has one
+    if "num_local_experts" in text:  # transformers 5's name
+        text = {"num_experts": text["num_local_experts"]} | text
     tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
     return config | {"text_config": text, "tie_word_embeddings": tied}
 

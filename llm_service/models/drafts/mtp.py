@@ -7,9 +7,11 @@ from torch import Tensor
 
 from llm_service.models.decoder import Block, Decoder
 from llm_service.models.drafts.base import Draft
+from llm_service.models.drafts.qwen_mtp import load_qwen_mtp
 from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.feed_forward import Mlp
 from llm_service.models.mimo import MimoDecoder
+from llm_service.models.qwen3_5 import Qwen35Decoder
 from modeling.linear import Linear
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.weights import Weights, open_weights
@@ -62,10 +64,14 @@ class Mtp(Draft):
         return self.head.logits(output).argmax(-1)
 
 
-def load_mtp(checkpoint: Checkpoint, model: Decoder, num_guesses: int | None, *, before_norm: bool = False) -> Mtp:
-    """A layer for each guess. None takes all that the checkpoint has."""
+def load_mtp(checkpoint: Checkpoint, model: Decoder, num_guesses: int | None, *, before_norm: bool = False) -> Draft:
+    """MiMo has a layer for each draft token, and None takes them all. Qwen3.5's one layer makes any number."""
+    if isinstance(model, Qwen35Decoder):
+        if before_norm:
+            raise SetupError("--mtp-state before_norm is only for MiMo.")
+        return load_qwen_mtp(checkpoint, model, num_guesses or 1)
     if not isinstance(model, MimoDecoder):
-        raise SetupError("--speculative mtp needs a MiMo model. For others, use eagle3 with a --draft-model.")
+        raise SetupError("--speculative mtp needs a MiMo model, or Qwen3.5. Others need a --draft-model.")
     dtype, file = model.embedding.rows.dtype, "model_mtp.safetensors"
     with open_weights(checkpoint, model.device, dtype, owns=r"model\.mtp\.", unlisted=file) as weights:
         return Mtp(weights, model, num_guesses, before_norm=before_norm)

@@ -9,7 +9,6 @@ from encoder_service.towers.base import load_towers
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from processors.base import load_processor
-from processors.layout import rotary_positions
 from processors.options import MediaLimits, MediaOptions
 from processors.text.prompt import PromptBuilder, media_parts
 from protocol.generation import Submit
@@ -44,7 +43,6 @@ def encode_cases(folder, device, dtype="float32", model=None):
             for _, modality, part in media_parts(case.messages)
         ]
         prompt = builder.build(case.messages, layouts)
-        prompt.rotary_positions = rotary_positions(prompt, layouts)
         keys = [span.key for span in prompt.spans]
         pixels = [processor.load(prompt.work[key].unit, prompt.work[key].source) for key in keys]
         rows = [unit.cpu() for unit in tower(pixels)] if pixels else []
