@@ -4,9 +4,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.goldens import TEXT_GOLDENS
 from tests.paths import REFERENCE
 
 pytest_plugins = ["tests.llm_service.recording"]
+
+NO_REFERENCE = "EPD_TEST_REFERENCE is not set: it names the folder of goldens that the repository does not hold"
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -37,5 +40,13 @@ def device():
 @pytest.fixture(scope="session")
 def reference():
     if REFERENCE is None:
-        pytest.skip("EPD_TEST_REFERENCE is not set")
+        pytest.skip(NO_REFERENCE)
     return REFERENCE
+
+
+@pytest.fixture
+def reports_absent_goldens(subtests):
+    """For a test that runs every golden at hand: each of the others is reported as skipped."""
+    for name in () if REFERENCE else TEXT_GOLDENS:
+        with subtests.test(name):
+            pytest.skip(f"{name}: {NO_REFERENCE}")

@@ -43,6 +43,7 @@ def serve(engine, golden):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.usefixtures("reports_absent_goldens")
 def test_every_golden_gives_its_tokens(name):
     layout = LAYOUTS[name]
     seen = groups.on_every_golden(layout, serve, only=IN_THE_REPOSITORY if name in ("dp2-ep2-pp2", "tp4-ep2") else None)

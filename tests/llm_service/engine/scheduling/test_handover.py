@@ -53,6 +53,7 @@ def decode(engine, golden, exports):
     ],
     ids=["tp1 to tp2", "tp2 to tp1", "pp2 to dp2", "dp2 to pp2"],
 )
+@pytest.mark.usefixtures("reports_absent_goldens")
 def test_every_golden_gives_its_tokens(worker, decoder, only):
     exports = groups.on_every_golden(worker, export, only=only)
     computed = groups.on_every_golden(decoder, decode, exports, only=only)
