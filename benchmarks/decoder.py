@@ -8,6 +8,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 from benchmarks import sizes
-from benchmarks.driver import Driver, free_memory
+from benchmarks.driver import Driver, free_memory, show_kernels
 from benchmarks.floors import BF16, Config, Model, Rates, describe, measure_rates
 
 CONTEXT = 1024
@@ -111,22 +112,11 @@ def compare(name: str, folder: Path, device: torch.device, rates: Rates, num_lay
 
 
 def profile(driver: Driver) -> None:
-    def show(title: str, run: Callable[[], object], repeats: int) -> None:
-        torch.cuda.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            for _ in range(repeats):
-                run()
-            torch.cuda.synchronize()
-        events = sorted(profiler.key_averages(), key=lambda event: -event.self_device_time_total)
-        print(f"\n{title}: {sum(event.self_device_time_total for event in events) / repeats:,.0f} us in kernels")
-        for event in events[:18]:
-            print(f"{event.self_device_time_total / repeats:10,.1f} us {event.count / repeats:5.0f} x {event.key[:90]}")
-
     for batch in BATCHES:
-        with driver.decoding(batch, CONTEXT):
-            show(f"Decode, batch {batch}", driver.step, 4)
+        with driver.decoding([CONTEXT] * batch):
+            show_kernels(f"Decode, batch {batch}", driver.step, 4)
     for batch, length in PREFILLS:
-        show(f"Prefill, {batch} × {length:,}", lambda b=batch, n=length: driver.prefill(driver.prompts(b, n)), 1)
+        show_kernels(f"Prefill, {batch} × {length:,}", partial(driver.prefill, driver.prompts(batch, length)), 1)
 
 
 def run(name: str, folder: Path, device: torch.device, rates: Rates, arguments: argparse.Namespace) -> None:

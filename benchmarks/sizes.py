@@ -122,6 +122,19 @@ def kimi(folder: Path, num_layers: int) -> Path:
     return folder
 
 
+def one_rank(name: str, folder: Path, num_layers: int, vocab_parts: int = 8) -> Path:
+    """One rank's share of MiMo or Kimi under `--tp 8`, as a model of its own."""
+    config = MODELS[name](folder, num_layers) / "config.json"
+    if name == "mimo":
+        heads = {"num_attention_heads": 8, "num_key_value_heads": 1}
+        heads |= {f"swa_{key}": value for key, value in heads.items()}
+        _change(config, **heads, intermediate_size=2048, moe_intermediate_size=256, vocab_size=152576 // vocab_parts)
+    else:
+        text = {"num_attention_heads": 8, "num_key_value_heads": 8, "vocab_size": 163840 // vocab_parts}
+        _change(config, text_config=text | {"intermediate_size": 2304, "moe_intermediate_size": 256})
+    return folder
+
+
 def minimax_m2(folder: Path, num_layers: int) -> Path:
     """MiniMax-M2. Every layer has full attention and FP8 experts."""
     return _minimax(
