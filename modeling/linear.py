@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modeling.kernels.dispatch import uses_triton
 from modeling.kernels.matmul import packed_matmul
 from modeling.loading.weights import Weights
 from modeling.matrix import Matrix, join_rows
@@ -33,7 +34,8 @@ class Linear:
         return cls(matrix, torch.cat(biases))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.matrix.format == "plain" and not packed_matmul.is_compiled_for(x):
+        has_kernel = packed_matmul.is_compiled_for(x) or (uses_triton(x) and self.bias is None)
+        if self.matrix.format == "plain" and not has_kernel:
             return F.linear(x, self.matrix.data, self.bias)
         out = packed_matmul(x, self.matrix)
         return out if self.bias is None else out + self.bias

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import msgspec
 import torch
 
 from llm_service.engine.engine import Engine
@@ -14,13 +13,11 @@ from llm_service.engine.running.executor import Executor
 from llm_service.engine.running.grammar import Grammars
 from llm_service.engine.running.memory import agree, shape_cache
 from llm_service.engine.running.runner import Limits, Runner
-from llm_service.engine.running.sampler import Draw, Sampler
 from llm_service.engine.scheduling.cache import CacheManager, CacheShape
 from llm_service.engine.scheduling.drafting import DraftGovernor
-from llm_service.engine.scheduling.request import Request
 from llm_service.engine.scheduling.scheduler import Scheduler
-from llm_service.engine.scheduling.step import Chunk, Step
 from llm_service.engine.scheduling.units import UnitLedger
+from llm_service.engine.warming import warm_and_measure, warm_sampler
 from llm_service.models.decoder import Decoder
 from llm_service.models.drafts.base import Draft
 from llm_service.models.drafts.eagle3 import load_eagle3
@@ -33,12 +30,11 @@ from modeling.device import choose_dtype
 from modeling.loading.checkpoint import Checkpoint
 from processors.text.tokenizer import load_tokenizer
 from protocol.errors import SetupError
-from protocol.generation import Ready, Sampling, Submit
+from protocol.generation import Ready
 
 log = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2 << 30
-_SAMPLER_BYTES = 40  # for each logit: the sampler's tables, its scores, a grammar's mask and the logprobs
 
 
 @dataclass(frozen=True)
@@ -52,54 +48,34 @@ def build_engine(
     checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks, on_loaded: Callable[[], None] = lambda: None
 ) -> Built:
     """`on_loaded` is called when every rank has its weights."""
-    on_gpu, dtype = ranks.device.type == "cuda", choose_dtype(checkpoint.options.dtype, ranks.device)
+    on_gpu = ranks.device.type == "cuda"
+    dtype = choose_dtype(checkpoint.options.dtype, ranks.device)
     if len(set(ranks.collect(repr((options, dtype, checkpoint.config)), str))) > 1:
         raise SetupError(
             "The hosts of one model must have the same config, --dtype and engine flags, and these differ."
         )
     model = load_decoder(checkpoint, ranks, dtype, int8=options.quantization == "int8")
-    draft, sizes = _load_draft(checkpoint, model, options), model.sizes
-    states = [*model.states, *(draft.states if draft else ())]
-    max_len = options.max_model_len or sizes.context
-    if max_len > sizes.context:
-        raise SetupError(f"--max-model-len {max_len} is beyond this model's context of {sizes.context} tokens.")
-    limits = Limits(options.max_num_seqs, max_len, options.max_num_batched_tokens or (8192 if on_gpu else 256))
-
-    cache_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
     if options.quantization_param_path:
-        scales = read_scales_file(options.quantization_param_path, sizes.num_layers)
-        for state, index in zip(model.states, model.layers, strict=True):
-            if isinstance(state, PagedState):
-                state.calibrated = scales[index], scales[index]
-
-    lookahead, margin = (draft.lookahead, draft.num_guesses - 1 if draft.chained else 0) if draft else (0, 0)
+        _set_kv_scales(model, options.quantization_param_path)
+    draft = _load_draft(checkpoint, model, options)
+    states = [*model.states, *(draft.states if draft else ())]
+    sizes = model.sizes
     ranks.collect(None, None)  # hosts load at different speeds, and NCCL would not wait for hours
     on_loaded()
     ranks.warm_up()
-    free = _CPU_CACHE_BYTES
-    if on_gpu:
-        pools = dict.fromkeys([None, *(state.window for state in states if isinstance(state, PagedState))], 0)
-        empty = agree(ranks.collect(CacheShape(options.block_size, pools, 0, lookahead, margin), CacheShape))
-        free = _warm_and_measure(Runner(model, draft, ranks, empty, cache_dtype, limits), ranks, options, limits)
-    num_bytes = options.kv_cache_memory_bytes or free
-    shape = shape_cache(states, cache_dtype, num_bytes, options, max_len, limits.max_step_tokens, lookahead, margin)
-    shape = agree(ranks.collect(shape, CacheShape))
-    capacity = shape.num_pages[None] * shape.page_size - margin
-    if options.max_model_len and capacity < max_len:
-        raise SetupError(
-            f"The KV cache holds {capacity} tokens, fewer than --max-model-len {max_len}. "
-            "Lower that, or raise --gpu-memory-utilization or --kv-cache-memory-bytes."
-        )
-    limits = replace(limits, max_len=min(max_len, capacity))
-    if ranks.control.rank == 0:
-        log.info("The KV cache holds %d tokens; one request may have %d.", capacity * options.num_lanes, limits.max_len)
+    if options.fp8_activations:
+        _round_activations(model, ranks)
 
+    cache_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
+    shape, limits = _size_cache(model, draft, states, cache_dtype, options, ranks)
     runner = Runner(model, draft, ranks, shape, cache_dtype, limits)
     if ranks.can_capture and not options.enforce_eager:
         runner.capture()
+
+    row_bytes = (1 + model.num_deepstack_levels) * sizes.hidden * dtype.itemsize
     scheduler = Scheduler(
         [CacheManager(shape, reuse=options.enable_prefix_caching) for _ in range(options.num_lanes)],
-        UnitLedger(options.max_embedding_bytes // ((1 + model.num_deepstack_levels) * sizes.hidden * dtype.itemsize)),
+        UnitLedger(options.max_embedding_bytes // row_bytes),
         num_seats=limits.num_seats,
         max_step_tokens=limits.max_step_tokens,
         overlap=options.overlap_prefill,
@@ -110,9 +86,59 @@ def build_engine(
     grammars = Grammars(lambda: load_tokenizer(checkpoint).guidance(sizes.vocab), sizes.vocab)
     engine = Engine(scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu, num_stages=options.pp)
     if on_gpu:
-        _warm_sampler(sizes.vocab, dtype, engine.executor.sampler, ranks.device)
-    cache_format = _describe_cache(options, model, states, lookahead, ranks)
+        warm_sampler(engine.executor.sampler, sizes.vocab, dtype, ranks.device)
+    cache_format = _describe_cache(options, model, states, shape.lookahead, ranks)
     return Built(engine, Ready(limits.max_len, sizes.vocab, cache_format, runner.pages.page_bytes))
+
+
+def _round_activations(model: Decoder, ranks: Ranks) -> None:
+    if ranks.device.type == "cuda" and torch.cuda.get_device_capability(ranks.device) < (8, 9):
+        raise SetupError("--fp8-activations needs a GPU with FP8 arithmetic (Ada, Hopper or later). Leave it out.")
+    num_rounding = sum(layer.round_activations() for layer in model.expert_layers)
+    if not any(ranks.collect(num_rounding, int)):
+        raise SetupError(
+            "--fp8-activations needs experts in whole FP8 blocks of 128 x 128 on each rank. "
+            "Leave it out, or if --tp cuts the blocks, add --ep."
+        )
+
+
+def _set_kv_scales(model: Decoder, path: str) -> None:
+    scales = read_scales_file(path, model.sizes.num_layers)
+    for state, index in zip(model.states, model.layers, strict=True):
+        if isinstance(state, PagedState):
+            state.calibrated = scales[index], scales[index]
+
+
+def _size_cache(
+    model: Decoder, draft: Draft | None, states: list[State], dtype: torch.dtype, options: EngineOptions, ranks: Ranks
+) -> tuple[CacheShape, Limits]:
+    on_gpu = ranks.device.type == "cuda"
+    context = model.sizes.context
+    max_len = options.max_model_len or context
+    if max_len > context:
+        raise SetupError(f"--max-model-len {max_len} is beyond this model's context of {context} tokens.")
+    limits = Limits(options.max_num_seqs, max_len, options.max_num_batched_tokens or (8192 if on_gpu else 256))
+    lookahead = draft.lookahead if draft else 0
+    margin = draft.num_guesses - 1 if draft and draft.chained else 0
+
+    free = _CPU_CACHE_BYTES
+    if on_gpu:
+        pools = dict.fromkeys([None, *(state.window for state in states if isinstance(state, PagedState))], 0)
+        empty = agree(ranks.collect(CacheShape(options.block_size, pools, 0, lookahead, margin), CacheShape))
+        free = warm_and_measure(Runner(model, draft, ranks, empty, dtype, limits), ranks, options)
+    num_bytes = options.kv_cache_memory_bytes or free
+    shape = shape_cache(states, dtype, num_bytes, options, max_len, limits.max_step_tokens, lookahead, margin)
+    shape = agree(ranks.collect(shape, CacheShape))
+    capacity = shape.num_pages[None] * shape.page_size - margin
+    if options.max_model_len and capacity < max_len:
+        raise SetupError(
+            f"The KV cache holds {capacity} tokens, fewer than --max-model-len {max_len}. "
+            "Lower that, or raise --gpu-memory-utilization or --kv-cache-memory-bytes."
+        )
+    limits = replace(limits, max_len=min(max_len, capacity))
+    if ranks.control.rank == 0:
+        log.info("The KV cache holds %d tokens; one request may have %d.", capacity * options.num_lanes, limits.max_len)
+    return shape, limits
 
 
 def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> Draft | None:
@@ -140,35 +166,3 @@ def _describe_cache(options: EngineOptions, model: Decoder, states: list[State],
     draft = f", {options.speculative} x{lookahead}" if options.speculative else ""
     digest = hashlib.sha256(layers.encode()).hexdigest()[:12]
     return f"pages of {options.block_size}, {options.kv_cache_dtype} KV{draft}, weights and KV scales {digest}"
-
-
-def _warm_sampler(vocab: int, dtype: torch.dtype, sampler: Sampler, device: torch.device) -> None:
-    """Compiles its kernels, or the first request that samples would stall the others."""
-    logits = torch.zeros(1, vocab, dtype=dtype, device=device)
-    for penalty in (0.0, 1.0):
-        sampling = Sampling(max_tokens=1, temperature=1.0, presence_penalty=penalty)
-        sampler.sample(logits, [Draw(Request(Submit("", [0], [], sampling), arrival=-1), seat=0, position=1)])
-
-
-def _warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions, limits: Limits) -> int:
-    """Runs steps up to the largest, which compiles the kernels, and returns the bytes left for the cache."""
-    torch.cuda.empty_cache()
-    total, vocab, longest = limits.max_step_tokens, runner.model.sizes.vocab, limits.max_len
-    while total > 1:
-        counts = sorted([1, *(min(longest, total - start) for start in range(1, total, longest))])
-        chunks = [Chunk(0, 0, [(first + n) % vocab for n in range(count)], False) for first, count in enumerate(counts)]
-        for lane in range(options.num_lanes if total == limits.max_step_tokens else 1):
-            step = Step([msgspec.structs.replace(chunk, lane=lane) for chunk in chunks])
-            runner.run(step)
-            if ranks.stage.size > 1 and ranks.stage.rank == 0:
-                runner.collect(step)
-            if runner.speculator:
-                runner.speculator.propose(step)
-        total //= 2
-    torch.cuda.synchronize()
-    ranks.collect(None, None)  # ranks that share the GPU have all reached their peak
-    # torch keeps what those steps used, so it is not counted as free.
-    free, size = torch.cuda.mem_get_info()
-    spare = size * (1 - options.gpu_memory_utilization)
-    num_sampled = limits.num_seats * (1 + bool(options.speculative) * options.num_speculative_tokens)
-    return int((free - spare) / ranks.num_sharing_device) - num_sampled * vocab * _SAMPLER_BYTES

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llm_service.models.layers.batch import Batch
+from llm_service.models.layers.feed_forward import Experts
 from llm_service.models.layers.kv_scales import read_kv_scales
 from llm_service.models.layers.state import PagedState, State
 from llm_service.parallel.group import Group
@@ -147,6 +148,10 @@ class Decoder(ABC):
     @property
     def states(self) -> list[State]:
         return [block.attention.state for block in self.blocks]
+
+    @property
+    def expert_layers(self) -> list[Experts]:
+        return [block.feed_forward for block in self.blocks if isinstance(block.feed_forward, Experts)]
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
         """The stream that leaves this stage, normalised if it is the last. `embeddings` becomes that stream."""

@@ -8,6 +8,8 @@ from modeling.kernels.activation import silu_gate
 from modeling.kernels.dispatch import kernel
 from modeling.matrix import Matrix
 
+FP8_BLOCK = 128  # the side of a block of weights with one scale, and the channels of a rounded token that share one
+
 
 @kernel
 def route(
@@ -15,9 +17,10 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Each token's experts (int32) and their shares (float32), both [tokens, top_k], in no particular order.
 
-    `gate` [experts, hidden] and `bias` are float32. The bias steers the choice and stays out of the shares.
+    The logits are float32, and so are `bias` and, unless it has the dtype of `x`, `gate` [experts, hidden].
+    The bias steers the choice and stays out of the shares.
     """
-    logits = F.linear(x.float(), gate)
+    logits = F.linear(x.float(), gate.float())
     scores = logits.softmax(-1) if softmax else logits.sigmoid()
     chosen = (scores if bias is None else scores + bias).topk(top_k).indices
     shares = scores.gather(1, chosen)
@@ -27,16 +30,50 @@ def route(
 
 
 @kernel
-def run_experts(x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor, first: int = 0) -> Tensor:
-    """The sum of each token's chosen experts, weighted by their shares.
+def run_experts(
+    x: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    chosen: Tensor,
+    shares: Tensor,
+    first: int = 0,
+    *,
+    num_experts: int | None = None,
+    base: Tensor | None = None,
+    fp8_activations: bool = False,
+) -> Tensor:
+    """`base` plus the sum of each token's chosen experts, weighted by their shares.
 
-    `gate_up` [experts, gate | up, hidden] and `down` [experts, hidden, width] hold the experts from `first` on.
-    A choice outside them adds nothing: another rank owns it, or the token is padding.
+    `gate_up` [experts, gate | up, hidden] and `down` [experts, hidden, width] hold the experts from `first` on, of
+    `num_experts` on all ranks. A choice outside them adds nothing: another rank owns it, or the token is padding.
+    With `fp8_activations`, which needs `takes_fp8_activations`, the inputs of both products are rounded to FP8.
     """
+
+    def project(rows: Tensor, matrix: Matrix) -> Tensor:
+        if fp8_activations:
+            return F.linear(_rounded_to_fp8(rows), matrix.dense(torch.float32))
+        return F.linear(rows, matrix.dense(x.dtype))
+
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         if 0 <= (own := expert - first) < len(down.data):
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            inner = silu_gate.twin(F.linear(x[tokens], gate_up[own].dense(x.dtype)))
-            out.index_add_(0, tokens, F.linear(inner, down[own].dense(x.dtype)) * shares[tokens, ranks, None])
-    return out.to(x.dtype)
+            inner = silu_gate.twin(project(x[tokens], gate_up[own]))
+            out.index_add_(0, tokens, project(inner, down[own]) * shares[tokens, ranks, None])
+    return (out if base is None else out + base).to(x.dtype)
+
+
+def takes_fp8_activations(matrix: Matrix) -> bool:
+    """Whether it is made of whole FP8 blocks."""
+    if matrix.format != "fp8" or matrix.scale is None or matrix.group != FP8_BLOCK:
+        return False
+    if matrix.num_inputs % FP8_BLOCK or matrix.num_outputs % FP8_BLOCK:
+        return False
+    blocks = matrix.scale.unflatten(-2, (-1, FP8_BLOCK))
+    return blocks.is_meta or bool((blocks == blocks[..., :1, :]).all())
+
+
+def _rounded_to_fp8(x: Tensor) -> Tensor:
+    groups = x.float().unflatten(1, (-1, FP8_BLOCK))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    return ((groups * (1 / scales)).to(torch.float8_e4m3fn).float() * scales).flatten(1)

@@ -46,6 +46,22 @@ class Sequences:
         long = Sequences(self.starts[count:], self.lengths[count:], 0, self.max_new, extents=self.extents)
         return short, long
 
+    def take(self, first: int, stop: int) -> tuple[slice, "Sequences"]:
+        """All the short ones, or a range of long ones, of a step with `extents`: their tokens, and them alone."""
+        if first < self.num_single:
+            return slice(0, self.extents[0].first_token), self.split()[0]
+        own = self.extents[first - self.num_single : stop - self.num_single]
+        offset = own[0].first_token
+        starts = self.starts[first : stop + 1]
+        part = Sequences(
+            starts - offset if offset else starts,
+            self.lengths[first:stop],
+            num_single=0,
+            max_new=max(extent.num_new for extent in own),
+            extents=tuple(extent._replace(first_token=extent.first_token - offset) for extent in own),
+        )
+        return slice(offset, own[-1].first_token + own[-1].num_new), part
+
 
 @kernel
 def rotate_and_store(
@@ -149,6 +165,19 @@ def latent_attention(
     """Absorbed MLA: the keys are the cached rows, and the values their first `q_latent.shape[2]` channels."""
     q, values = torch.cat((q_latent, q_rotary), -1), cache[..., : q_latent.shape[2]]
     return paged_attention.twin(q, cache, values, table, sequences, scale, out_factor=out_factor)
+
+
+@kernel
+def expanded_attention(
+    q: Tensor, keys: Tensor, shared_keys: Tensor, values: Tensor, sequences: Sequences, scale: float, out_factor: float
+) -> Tensor:
+    """MLA with each head's own keys and values, [sequences, positions, heads, width]. Their rows may be strided.
+
+    `shared_keys` has one head, and ends every head's key.
+    """
+    whole_keys = torch.cat((keys, shared_keys.expand(-1, -1, keys.shape[2], -1)), -1)
+    table = torch.arange(len(keys), device=q.device)[:, None]
+    return paged_attention.twin(q, whole_keys, values, table, sequences, scale, out_factor=out_factor)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, sinks: Tensor | None) -> Tensor:

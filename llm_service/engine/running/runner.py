@@ -22,7 +22,6 @@ from llm_service.engine.scheduling.step import LAST_SAMPLED, Step
 from llm_service.models.decoder import Decoder
 from llm_service.models.drafts.base import Draft
 from llm_service.models.layers.batch import Batch
-from llm_service.models.layers.feed_forward import Experts
 from llm_service.parallel.ranks import Ranks
 
 _SCORED_AT_ONCE = 256  # positions; a whole chunk's logits would take gigabytes
@@ -73,7 +72,7 @@ class Runner:
 
         self._decode_graphs: dict[int, DecodeGraphs[_Forward]] = {}  # by the rows for each request
         self._piecewise_graphs: PiecewiseGraphs[_Forward] | None = None
-        self._experts = [block.feed_forward for block in model.blocks if isinstance(block.feed_forward, Experts)]
+        self._experts = model.expert_layers
         self._expert_tokens = torch.zeros(model.sizes.num_experts, dtype=torch.int64, device=device)
         self._inflow = self._new_stream(limits.max_step_tokens if ranks.stage.rank else 0).zero_()
 

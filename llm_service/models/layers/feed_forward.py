@@ -7,13 +7,14 @@ from torch import Tensor
 
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.kernels.activation import silu_gate
-from modeling.kernels.experts import route, run_experts
+from modeling.kernels.experts import route, run_experts, takes_fp8_activations
 from modeling.linear import Linear
 from modeling.loading.weights import Weights
 from modeling.matrix import Matrix, join_rows, stack_made
 
 Names = tuple[str, str, str]
 NAMES = ("gate_proj", "up_proj", "down_proj")
+_LEAST_ROUNDED = 16  # tokens an expert; with fewer, reading the weights takes all the time, and FP8 gains nothing
 
 
 def _gate_up(weights: Weights, shard: Shard, hidden: int, width: int, names: Names, packed: bool) -> Matrix:
@@ -37,6 +38,7 @@ class Routing:
     normalise: bool = True
     factor: float = 1.0
     bias: str | None = "gate.e_score_correction_bias"
+    gate_dtype: torch.dtype = torch.float32  # as published
 
 
 class Experts:
@@ -50,23 +52,44 @@ class Experts:
         names: Names = NAMES,
         shared: Mlp | None = None,
     ) -> None:
-        self.routing, self.shared = routing, shared
-        count, hidden, width, experts = sizes.num_experts, sizes.hidden, sizes.expert_width, weights / "experts"
-        self.gate = weights.read("gate.weight", [count, hidden], dtype=torch.float32)
+        self.routing = routing
+        self.shared = shared
+        self.num_experts = count = sizes.num_experts
+        hidden = sizes.hidden
+        width = sizes.expert_width
+        experts = weights / "experts"
+        is_narrow = weights.stored_dtype("gate.weight", published=routing.gate_dtype) == weights.dtype
+        self.gate = weights.read("gate.weight", [count, hidden], dtype=weights.dtype if is_narrow else torch.float32)
         self.bias = weights.read(routing.bias, [count], dtype=torch.float32) if routing.bias else None
         own, part = shard.experts(count)
         if len(own) < count:
             experts.skip(rf"(?!({'|'.join(map(str, own))})\.)")
-        self.first, held = own.start, [experts / index for index in own]
+        self.first = own.start
+        held = [experts / index for index in own]
         self.gate_up = stack_made(len(own), lambda e: _gate_up(held[e], part, hidden, width, names, packed=True))
         self.down = stack_made(len(own), lambda e: part.inputs(held[e] / names[2], hidden, width, packed=True))
         self.chosen: Tensor  # [tokens, top_k] of the latest call
+        self._rounds_activations = False
+
+    def round_activations(self) -> bool:
+        """Asks for FP8 activations in large steps. Returns whether the weights allow it."""
+        self._rounds_activations = takes_fp8_activations(self.gate_up) and takes_fp8_activations(self.down)
+        return self._rounds_activations
 
     def __call__(self, x: Tensor) -> Tensor:
         how = self.routing
-        chosen, shares = route(
+        base = None if self.shared is None else self.shared(x)
+        self.chosen, shares = route(
             x, self.gate, self.bias, how.top_k, softmax=how.softmax, normalise=how.normalise, factor=how.factor
         )
-        self.chosen = chosen
-        out = run_experts(x, self.gate_up, self.down, chosen, shares, self.first)
-        return out if self.shared is None else out.add_(self.shared(x))
+        return run_experts(
+            x,
+            self.gate_up,
+            self.down,
+            self.chosen,
+            shares,
+            self.first,
+            num_experts=self.num_experts,
+            base=base,
+            fp8_activations=self._rounds_activations and self.chosen.numel() >= _LEAST_ROUNDED * self.num_experts,
+        )

@@ -1,82 +1,95 @@
-"""The experts of `experts.py`, with no host synchronisation.
+"""The experts of `experts.py`. Pairs are sorted into tiles of one expert each, and one launch multiplies them all."""
 
-A pair is one choice of one token, numbered token * top_k + rank. Pairs are sorted by expert and cut into tiles of one
-expert each, so that a single launch multiplies them all.
-"""
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.matmul import add_parts, choose_tile, matrix_arguments, multiply
+from modeling.kernels.triton.fp8_experts import run_fp8_experts
+from modeling.kernels.triton.int4_phases import input_at, split_phases, takes_phases
+from modeling.kernels.triton.matmul import add_parts
+from modeling.kernels.triton.matvec import run_unsorted_experts
 from modeling.kernels.triton.norm import as_rows
+from modeling.kernels.triton.overlap import await_inputs
 from modeling.kernels.triton.routing import route
+from modeling.kernels.triton.sorting import SortedPairs, find_tile, num_programs, sort_pairs
+from modeling.kernels.triton.tiles import (
+    Tile,
+    add_products,
+    choose_tile,
+    finish_products,
+    load_inputs,
+    multiply,
+    tile_arguments,
+)
 from modeling.matrix import Matrix
 
 __all__ = ["route", "run_experts"]
 
+MAX_UNSORTED_TOKENS = 1
 
-def run_experts(x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor, first: int = 0) -> Tensor:
-    x, num_experts, num_pairs, top_k = as_rows(x), len(down.data), chosen.numel(), chosen.shape[1]
+
+class Tiling(NamedTuple):
+    tile: Tile
+    columns: int = 1  # tiles of outputs that a program takes in turn, with its tokens' whole rows in shared memory
+    tail: int = 0  # a smaller tile of tokens, for an expert's last few
+    band: int = 1  # tiles that run together, so that those of one expert find its weights in the L2 cache
+
+
+def choose_tilings(tokens_each: int, gate_up: Matrix, down: Matrix, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
     # Half as much again as the mean, so that most experts fit one tile and are read once.
-    tile = choose_tile(3 * num_pairs // (2 * num_experts), gate_up, x.dtype)
-    num_tiles = min(num_pairs, num_pairs // tile.tokens + num_experts)
-    order, tiles = x.new_empty(num_pairs, dtype=torch.int32), x.new_empty(num_tiles, 3, dtype=torch.int32)
-    own_shares = x.new_empty(num_pairs, dtype=torch.float32)
-    _sort[(num_experts,)](
-        chosen.contiguous(), shares.contiguous(), own_shares, order, tiles, num_pairs, num_tiles, first,
-        TILE_TOKENS=tile.tokens, BLOCK=1024,
+    tile = choose_tile(3 * tokens_each // 2, gate_up, dtype)
+    tiling = Tiling(tile, tail=32 if tile.tokens >= 128 else 0, band=8 if tokens_each > tile.tokens else 1)
+    return tiling, tiling
+
+
+def run_experts(
+    x: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    chosen: Tensor,
+    shares: Tensor,
+    first: int = 0,
+    *,
+    num_experts: int | None = None,
+    base: Tensor | None = None,
+    fp8_activations: bool = False,
+) -> Tensor:
+    x = as_rows(x)
+    chosen = chosen.contiguous()
+    shares = shares.contiguous()
+    base = None if base is None else base.contiguous()
+    tokens_each = chosen.numel() // (num_experts or len(down.data))
+    if fp8_activations:
+        return run_fp8_experts(x, gate_up, down, chosen, shares, first, base, tokens_each)
+    if len(x) <= MAX_UNSORTED_TOKENS:
+        return run_unsorted_experts(x, gate_up, down, chosen, shares, first, base)
+    up_tiling, down_tiling = choose_tilings(tokens_each, gate_up, down, x.dtype)
+    pairs = sort_pairs(chosen, shares, first, len(down.data), up_tiling.tile.tokens)
+    if takes_phases(gate_up, x.dtype):
+        x = split_phases(x)
+    top_k = chosen.shape[1]
+    inner = project(
+        x, gate_up, pairs, up_tiling, pairs_per_row=top_k, gated=True, phase_out=takes_phases(down, x.dtype)
+    )
+    parts = project(inner, down, pairs, down_tiling, pairs_per_row=1, gated=False, phase_out=False)
+    return add_parts(parts.view(len(x), top_k, down.num_outputs), x.dtype, pairs.shares, base)
+
+
+def project(
+    x: Tensor, matrix: Matrix, pairs: SortedPairs, tiling: Tiling, *, pairs_per_row: int, gated: bool, phase_out: bool
+) -> Tensor:
+    """A row for each pair, phase by phase if `phase_out`. Those of experts that are not held here stay unwritten."""
+    out = x.new_empty(len(pairs.order), matrix.num_outputs // 2 if gated else matrix.num_outputs)
+    num_columns = triton.cdiv(matrix.num_outputs, tiling.tile.outputs * tiling.columns)
+    _project[num_programs(pairs, num_columns, tiling.band),](
+        x, x.stride(0), out, pairs.order, pairs.tiles, len(pairs.tiles), tiling.band,
+        PAIRS_PER_ROW=pairs_per_row, GATED=gated, PHASE_OUT=phase_out, COLUMNS=tiling.columns, TAIL=tiling.tail,
+        **tile_arguments(matrix, tiling.tile, x.dtype),
     )  # fmt: skip
-
-    def project(rows: Tensor, matrix: Matrix, pairs_per_row: int, *, gated: bool) -> Tensor:
-        out = x.new_empty(num_pairs, matrix.num_outputs // (2 if gated else 1))
-        # The tiles of a band run together, so that those of one expert find its weights in the L2 cache.
-        band = 8 if num_pairs > num_experts * tile.tokens else 1
-        _project[triton.cdiv(matrix.num_outputs, tile.outputs) * band, triton.cdiv(num_tiles, band)](
-            rows, rows.stride(0), out, order, tiles, num_tiles, band,
-            PAIRS_PER_ROW=pairs_per_row, GATED=gated, TILE_TOKENS=tile.tokens, **matrix_arguments(matrix, tile),
-        )  # fmt: skip
-        return out
-
-    parts = project(project(x, gate_up, top_k, gated=True), down, 1, gated=False)
-    return add_parts(parts.view(len(x), top_k, down.num_outputs), x.dtype, own_shares)
-
-
-@triton.jit(do_not_specialize=["num_pairs", "num_tiles", "first"])
-def _sort(
-    chosen: tl.tensor, shares: tl.tensor, own_shares: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    num_pairs: tl.tensor, num_tiles: tl.tensor, first: tl.tensor, TILE_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program an expert: lists its pairs in `order`, and its (expert, begin, end) in `tiles`.
-
-    `own_shares` becomes `shares` with zeros for the choices that are not held here.
-    """
-    expert, num_experts, lanes = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, num_pairs, BLOCK):
-        pairs = start + lanes
-        own = tl.load(chosen + pairs, pairs < num_pairs, -1) - first
-        earlier += ((own >= 0) & (own < expert)).to(tl.int32)
-        if start // BLOCK % num_experts == expert:
-            share = tl.load(shares + pairs, (own >= 0) & (own < num_experts), 0.0)
-            tl.store(own_shares + pairs, share, pairs < num_pairs)
-    begin = tl.sum(earlier)
-    end = begin
-    for start in range(0, num_pairs, BLOCK):
-        pairs = start + lanes
-        mine = (tl.load(chosen + pairs, pairs < num_pairs, -1) - first == expert).to(tl.int32)
-        tl.store(order + end + tl.cumsum(mine, 0) - 1, pairs, mine != 0)
-        end += tl.sum(mine)
-    # n pairs of e experts never need more than min(n, n // TILE_TOKENS + e) tiles. Placing each expert at that bound
-    # needs no count of the others' tiles, and leaves a few empty ones.
-    first_tile = tl.minimum(begin, begin // TILE_TOKENS + expert)
-    last_tile = tl.where(expert == num_experts - 1, num_tiles, tl.minimum(end, end // TILE_TOKENS + expert + 1))
-    for start in range(first_tile, last_tile, BLOCK):
-        indices = start + lanes
-        tl.store(tiles + 3 * indices, expert, indices < last_tile)
-        tl.store(tiles + 3 * indices + 1, begin + (indices - first_tile) * TILE_TOKENS, indices < last_tile)
-        tl.store(tiles + 3 * indices + 2, end, indices < last_tile)
+    return out
 
 
 @triton.jit(do_not_specialize=["num_tiles", "band"])
@@ -84,49 +97,80 @@ def _project(
     x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, order: tl.tensor, tiles: tl.tensor,
     num_tiles: tl.tensor, band: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr, PHASED: tl.constexpr, PHASE_OUT: tl.constexpr,
+    COLUMNS: tl.constexpr, TAIL: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, column = tl.program_id(1) * band + tl.program_id(0) % band, tl.program_id(0) // band
-    if tile >= num_tiles:
+    await_inputs()
+    PROGRAMS: tl.constexpr = (OUTPUTS + TILE_OUT * COLUMNS - 1) // (TILE_OUT * COLUMNS)  # for each tile of pairs
+    expert, begin, count, column = find_tile(tiles, num_tiles, band, PROGRAMS)
+    if count <= 0:
         return
-    expert, begin, end = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
-    if begin >= end:
-        return
-    # An expert's last few pairs would waste most of a large tile.
-    if TILE_TOKENS >= 128 and end - begin <= 32:
+    if TAIL > 0 and count <= TAIL:
         _project_tile(
-            x, x_stride, out, order + begin, end - begin, expert, column, data, scale, row_scale,
-            FORMAT, OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, 32, TILE_OUT, TILE_IN,
+            x, x_stride, out, order + begin, count, expert * OUTPUTS, column * COLUMNS, data, scale, row_scale, FORMAT,
+            OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, PHASED, PHASE_OUT, COLUMNS, TAIL, TILE_OUT, TILE_IN,
         )  # fmt: skip
     else:
         _project_tile(
-            x, x_stride, out, order + begin, end - begin, expert, column, data, scale, row_scale,
-            FORMAT, OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, TILE_TOKENS, TILE_OUT, TILE_IN,
+            x, x_stride, out, order + begin, count, expert * OUTPUTS, column * COLUMNS, data, scale, row_scale, FORMAT,
+            OUTPUTS, INPUTS, GROUP, RUN, PAIRS_PER_ROW, GATED, PHASED, PHASE_OUT, COLUMNS, TILE_TOKENS, TILE_OUT,
+            TILE_IN,
         )  # fmt: skip
 
 
 @triton.jit
 def _project_tile(
-    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, order: tl.tensor, num_pairs: tl.tensor,
-    expert: tl.tensor, column: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor,
+    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, order: tl.tensor, num_pairs: tl.tensor, first_row: tl.tensor,
+    column: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr, PHASED: tl.constexpr, PHASE_OUT: tl.constexpr,
+    COLUMNS: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> None:  # fmt: skip
-    live = tl.arange(0, TILE_TOKENS) < num_pairs
-    pairs = tl.load(order + tl.arange(0, TILE_TOKENS), live, 0).to(tl.int64)
+    places = tl.arange(0, TILE_TOKENS)
+    live = places < num_pairs
+    pairs = tl.load(order + tl.minimum(places, num_pairs - 1)).to(tl.int64)
+    x_rows = x + pairs // PAIRS_PER_ROW * x_stride
+    if COLUMNS > 1:
+        tl.static_assert(INPUTS <= TILE_IN)
+        inputs = load_inputs(x_rows, 0, INPUTS, TILE_IN, PHASED)
+        for index in range(COLUMNS):
+            rows = first_row + _rows_of(column + index, OUTPUTS, GATED, PHASE_OUT, TILE_OUT)
+            total = tl.zeros((TILE_OUT, TILE_TOKENS), tl.float32)
+            total = add_products(total, inputs, data, scale, rows, 0, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED)
+            _store(out, pairs, live, column + index, finish_products(total, row_scale, rows, PHASED), OUTPUTS, GATED)
+    else:
+        rows = first_row + _rows_of(column, OUTPUTS, GATED, PHASE_OUT, TILE_OUT)
+        STEPS: tl.constexpr = (INPUTS + TILE_IN - 1) // TILE_IN
+        total = multiply(x_rows, data, scale, row_scale, rows, 0, STEPS, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED)
+        _store(out, pairs, live, column, total, OUTPUTS, GATED)
+
+
+@triton.jit
+def _rows_of(
+    column: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, PHASE_OUT: tl.constexpr, TILE_OUT: tl.constexpr
+) -> tl.tensor:
+    """If gated: eight gate rows, then their up rows. The tensor cores give one thread both of a pair."""
+    places = column * TILE_OUT + tl.arange(0, TILE_OUT)
+    if GATED:
+        WIDTH: tl.constexpr = OUTPUTS // 2
+        channels = tl.minimum(places // 16 * 8 + places % 8, WIDTH - 1)
+        if PHASE_OUT:
+            channels = input_at(channels, WIDTH)
+        return channels + places // 8 % 2 * WIDTH
+    else:
+        return tl.minimum(places, OUTPUTS - 1)
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, pairs: tl.tensor, live: tl.tensor, column: tl.tensor, total: tl.tensor,
+    OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    outputs = column * TILE_OUT + tl.arange(0, TILE_OUT)
-    rows = tl.minimum(outputs, OUTPUTS - 1)
+    ROWS: tl.constexpr = total.shape[0] // 2 if GATED else total.shape[0]
+    TOKENS: tl.constexpr = total.shape[1]
     if GATED:
-        rows = rows // 2 + rows % 2 * WIDTH  # each gate row, then its up row
-    total = multiply(
-        x + pairs // PAIRS_PER_ROW * x_stride, live, data, scale, row_scale, expert.to(tl.int64) * OUTPUTS + rows,
-        0, (INPUTS + TILE_IN - 1) // TILE_IN, FORMAT, INPUTS, GROUP, RUN, TILE_IN,
-    )  # fmt: skip
-    if GATED:
-        gate, up = total.reshape(TILE_TOKENS, TILE_OUT // 2, 2).split()
-        total = gate * tl.sigmoid(gate) * up
-        outputs = column * (TILE_OUT // 2) + tl.arange(0, TILE_OUT // 2)
-    tl.store(out + pairs[:, None] * WIDTH + outputs[None, :], total, live[:, None] & (outputs < WIDTH)[None, :])
+        gate, up = total.reshape(ROWS // 8, 2, 8, TOKENS).permute(0, 2, 3, 1).split()
+        total = (gate * tl.sigmoid(gate) * up).reshape(ROWS, TOKENS)
+    outputs = column * ROWS + tl.arange(0, ROWS)[:, None]
+    tl.store(out + pairs[None, :] * WIDTH + outputs, total.to(out.dtype.element_ty), live[None, :] & (outputs < WIDTH))

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.triton.overlap import await_inputs, can_overlap
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _launch(x, None, weight, None, eps, centre=False)
@@ -40,7 +42,7 @@ def _launch(
     block = triton.next_power_of_2(width)
     _norm[(len(rows),)](
         rows, rows.stride(0), residual, residual_stride, weight, bias, out, eps,
-        WIDTH=width, BLOCK=block, CENTRE=centre, num_warps=min(max(block // 512, 1), 16),
+        WIDTH=width, BLOCK=block, CENTRE=centre, num_warps=min(max(block // 512, 1), 16), launch_pdl=can_overlap(),
     )  # fmt: skip
     return out
 
@@ -54,8 +56,9 @@ def _norm(
     row = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, BLOCK)
     inside = channels < WIDTH
+    gains = tl.load(weight + channels, inside)
+    await_inputs()
     values = tl.load(x + row * x_stride + channels, inside, 0.0).to(tl.float32)
-    gains = tl.load(weight + channels, inside).to(tl.float32)
     if residual is not None:
         stream = residual + row * residual_stride + channels
         total = (values + tl.load(stream, inside, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
@@ -63,7 +66,7 @@ def _norm(
         values = total.to(tl.float32)
     if CENTRE:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains.to(tl.float32)
     if bias is not None:
         values += tl.load(bias + channels, inside).to(tl.float32)
     tl.store(out + row * WIDTH + channels, values, inside)

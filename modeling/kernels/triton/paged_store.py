@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.triton.fp8 import narrow, readable
+from modeling.kernels.triton.overlap import await_inputs, can_overlap
+
 HEADS = 16  # query heads a program; each KV head of a token has a program of its own
 
 
@@ -22,10 +25,10 @@ def rotate_and_store(
     assert k_cache.is_contiguous() and v_cache.is_contiguous()
     _rotate_and_store[len(q), triton.cdiv(q.shape[1], HEADS) + k.shape[1]](
         q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], turns, turns.stride(0),
-        k_cache, v_cache, slots.contiguous(), float(k_factor), float(v_factor),
+        readable(k_cache), readable(v_cache), slots.contiguous(), float(k_factor), float(v_factor),
         Q_HEADS=q.shape[1], KV_HEADS=k.shape[1], K_WIDTH=k.shape[2], V_WIDTH=v.shape[2], HALF=turns.shape[1] // 2,
         HEADS=HEADS, PAIRS=triton.next_power_of_2(turns.shape[1] // 2),
-        BLOCK=triton.next_power_of_2(max(k.shape[2], v.shape[2])), num_warps=1,
+        BLOCK=triton.next_power_of_2(max(k.shape[2], v.shape[2])), num_warps=1, launch_pdl=can_overlap(),
     )  # fmt: skip
 
 
@@ -42,22 +45,16 @@ def rotate_and_store_latent(
     assert q_rotary.stride(2) == latent.stride(1) == turns.stride(1) == 1 and cache.is_contiguous()
     _rotate_and_store_latent[len(latent), triton.cdiv(q_rotary.shape[1], HEADS) + 1](
         q_rotary, *q_rotary.stride()[:2], latent, latent.stride(0), norm_weight, eps, turns, turns.stride(0),
-        cache, slots.contiguous(), float(factor),
+        readable(cache), slots.contiguous(), float(factor),
         Q_HEADS=q_rotary.shape[1], WIDTH=len(norm_weight), HALF=turns.shape[1] // 2, HEADS=HEADS,
         PAIRS=triton.next_power_of_2(turns.shape[1] // 2), BLOCK=triton.next_power_of_2(len(norm_weight)), num_warps=1,
+        launch_pdl=can_overlap(),
     )  # fmt: skip
 
 
 @triton.jit
 def _put(targets: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None:
-    if targets.dtype.element_ty == tl.float8e4nv:
-        values = tl.clamp(values, -448.0, 448.0)
-        # Triton's interpreter loses the carry when it rounds to FP8. Adding and removing a number whose last bit is
-        # FP8's leaves it nothing to round.
-        power = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        large = tl.maximum(power, 2.0**-6) * (1.5 * 2**20)
-        values = (values + large) - large
-    tl.store(targets, values.to(targets.dtype.element_ty), wanted)
+    tl.store(targets, narrow(values, targets.dtype.element_ty), wanted)
 
 
 @triton.jit
@@ -90,7 +87,9 @@ def _rotate_and_store(
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, HALF: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    job = tl.program_id(1)
     turns += token * turns_token
     if job < KV_HEADS:
         row = tl.load(slots + token).to(tl.int64) * KV_HEADS + job
@@ -115,7 +114,9 @@ def _rotate_and_store_latent(
     Q_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    job = tl.program_id(1)
     turns += token * turns_token
     if job == 0:
         source = latent + token * latent_token

@@ -5,28 +5,47 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.triton.matvec import matvec
 from modeling.kernels.triton.norm import as_rows
+from modeling.kernels.triton.overlap import await_inputs, can_overlap, prefetch
+from modeling.kernels.triton.tiles import Tile
+from modeling.matrix import Matrix
 
-FEW_TOKENS = 1024  # up to here, the inputs are split among programs too
+
+def choose_router_tile(num_tokens: int, gate: Tensor, dtype: torch.dtype) -> tuple[Tile, int]:
+    """And into how many programs a row's inputs are split."""
+    if num_tokens <= 256 or dtype == torch.float32:
+        return Tile(32, 16, 128, 4, 3), 8
+    return Tile(128, 128, 64, 8, 3), 4 if num_tokens <= 2048 else 1
 
 
 def route(
     x: Tensor, gate: Tensor, bias: Tensor | None, top_k: int, *, softmax: bool, normalise: bool, factor: float
 ) -> tuple[Tensor, Tensor]:
-    x, (num_experts, hidden), exact = as_rows(x), gate.shape, x.dtype == torch.float32
-    tokens, experts, inputs, splits = (32, 16, 128, 8) if len(x) <= FEW_TOKENS or exact else (128, 64, 64, 1)
-    parts = gate.new_empty(len(x), splits, num_experts)
-    _logits[triton.cdiv(len(x), tokens), triton.cdiv(num_experts, experts), splits](
-        x, x.stride(0), gate.contiguous(), parts, len(x), EXPERTS=num_experts, HIDDEN=hidden, SPLITS=splits,
-        TERMS=1 if exact else 3, TILE_TOKENS=tokens, TILE_EXPERTS=experts, TILE_IN=inputs, num_warps=4, num_stages=3,
-    )  # fmt: skip
-    chosen, shares = gate.new_empty(len(x), top_k, dtype=torch.int32), gate.new_empty(len(x), top_k)
-    _choose[(len(x),)](
+    parts = router_logits(as_rows(x), gate.contiguous())
+    num_tokens, splits, num_experts = parts.shape
+    chosen = parts.new_empty(num_tokens, top_k, dtype=torch.int32)
+    shares = parts.new_empty(num_tokens, top_k)
+    _choose[(num_tokens,)](
         parts, bias, chosen, shares, float(factor), EXPERTS=num_experts, BLOCK=triton.next_power_of_2(num_experts),
-        SPLITS=splits, TOP_K=top_k, RANKS=triton.next_power_of_2(top_k), SOFTMAX=softmax, NORMALISE=normalise,
-        num_warps=1,
+        SPLITS=splits, TOP_K=top_k, SOFTMAX=softmax, NORMALISE=normalise, num_warps=1, launch_pdl=can_overlap(),
     )  # fmt: skip
     return chosen, shares
+
+
+def router_logits(x: Tensor, gate: Tensor) -> Tensor:
+    """float32 [tokens, parts, experts], whose parts sum to the logits."""
+    if len(x) == 1:
+        return matvec(x, Matrix("plain", gate), torch.float32)[:, None]
+    num_experts, hidden = gate.shape
+    tile, splits = choose_router_tile(len(x), gate, x.dtype)
+    parts = x.new_empty(len(x), splits, num_experts, dtype=torch.float32)
+    _logits[triton.cdiv(num_experts, tile.outputs), triton.cdiv(len(x), tile.tokens), splits](
+        x, x.stride(0), gate, parts, len(x), EXPERTS=num_experts, HIDDEN=hidden, SPLITS=splits,
+        TERMS=1 if gate.dtype == x.dtype else 3, TILE_TOKENS=tile.tokens, TILE_EXPERTS=tile.outputs,
+        TILE_IN=tile.inputs, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=can_overlap(),
+    )  # fmt: skip
+    return parts
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -36,31 +55,40 @@ def _logits(
     TILE_TOKENS: tl.constexpr, TILE_EXPERTS: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A float32 weight is the sum of three bfloat16 terms, and each one's product with `x` is exact."""
-    tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]).to(tl.int64)
-    experts, split = tl.program_id(1) * TILE_EXPERTS + tl.arange(0, TILE_EXPERTS)[None, :], tl.program_id(2)
+    split = tl.program_id(2)
+    if tl.program_id(1) == 0:
+        SHARE: tl.constexpr = TILE_EXPERTS // SPLITS
+        first = tl.program_id(0) * TILE_EXPERTS + split * SHARE
+        prefetch(gate + first * HIDDEN, tl.minimum(SHARE, EXPERTS - first) * HIDDEN)
+    await_inputs()
+    experts = tl.minimum(tl.program_id(0) * TILE_EXPERTS + tl.arange(0, TILE_EXPERTS), EXPERTS - 1)[:, None]
+    tokens = tl.minimum(tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS), num_tokens - 1).to(tl.int64)
     STEPS: tl.constexpr = (HIDDEN + TILE_IN - 1) // TILE_IN
-    total = tl.zeros((TILE_TOKENS, TILE_EXPERTS), tl.float32)
+    total = tl.zeros((TILE_EXPERTS, TILE_TOKENS), tl.float32)
     for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
-        inputs = step * TILE_IN + tl.arange(0, TILE_IN)
-        rows = tl.load(x + tokens * x_stride + inputs[None, :], (tokens < num_tokens) & (inputs < HIDDEN)[None, :], 0.0)
-        rest = tl.load(gate + experts * HIDDEN + inputs[:, None], (experts < EXPERTS) & (inputs < HIDDEN)[:, None], 0.0)
+        inputs = step * TILE_IN + tl.arange(0, TILE_IN)[None, :]
+        rows = tl.load(x + tokens[:, None] * x_stride + inputs, inputs < HIDDEN, 0.0)
+        rest = tl.load(gate + experts * HIDDEN + inputs, inputs < HIDDEN, 0.0)
         sums = tl.zeros_like(total)  # the tensor cores round their sums towards zero, so each is kept short
         for _ in tl.static_range(TERMS):
             term = rest if TERMS == 1 else (rest.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-            sums = tl.dot(rows, term.to(rows.dtype), sums, input_precision="ieee")
+            sums = tl.dot(term.to(rows.dtype), rows.T, sums, input_precision="ieee")
             rest -= term
         total += sums
-    tl.store(parts + (tokens * SPLITS + split) * EXPERTS + experts, total, (tokens < num_tokens) & (experts < EXPERTS))
+    tl.store(parts + (tokens[None, :] * SPLITS + split) * EXPERTS + experts, total)
 
 
 @triton.jit
 def _choose(
     parts: tl.tensor, bias: tl.tensor, chosen: tl.tensor, shares: tl.tensor, factor: tl.tensor,
-    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr,
     SOFTMAX: tl.constexpr, NORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, experts, ranks = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, RANKS)
+    token = tl.program_id(0)
+    experts = tl.arange(0, BLOCK)
     exists = experts < EXPERTS
+    steer = 0.0 if bias is None else tl.load(bias + experts, exists, 0.0)
+    await_inputs()
     scores = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
         scores += tl.load(parts + (token * SPLITS + split) * EXPERTS + experts, exists, -float("inf"))
@@ -69,15 +97,16 @@ def _choose(
         scores /= tl.sum(scores)
     else:
         scores = tl.sigmoid(scores)
-    merits = scores if bias is None else scores + tl.load(bias + experts, exists, 0.0)
-    merits = tl.where(exists, merits, -float("inf"))
-    picks, weights = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.float32)
+    # Integers in the floats' order: a warp finds the largest in one instruction.
+    bits = (scores + steer).to(tl.int32, bitcast=True)
+    LEAST: tl.constexpr = -(2**31)
+    merits = tl.where(exists, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), LEAST + 1), LEAST)
+    ranks = tl.full((BLOCK,), -1, tl.int32)
     for rank in tl.static_range(TOP_K):
-        best = tl.min(tl.where(merits == tl.max(merits), experts, BLOCK))
-        picks = tl.where(ranks == rank, best, picks)
-        weights = tl.where(ranks == rank, tl.sum(tl.where(experts == best, scores, 0.0)), weights)
-        merits = tl.where(experts == best, -float("inf"), merits)
+        is_best = experts == tl.min(tl.where(merits == tl.max(merits), experts, BLOCK))
+        ranks = tl.where(is_best, rank, ranks)
+        merits = tl.where(is_best, LEAST, merits)
     if NORMALISE:
-        weights /= tl.sum(weights) + 1e-20
-    tl.store(chosen + token * TOP_K + ranks, picks, ranks < TOP_K)
-    tl.store(shares + token * TOP_K + ranks, weights * factor, ranks < TOP_K)
+        factor /= tl.sum(tl.where(ranks >= 0, scores, 0.0)) + 1e-20
+    tl.store(chosen + token * TOP_K + ranks, experts, ranks >= 0)
+    tl.store(shares + token * TOP_K + ranks, scores * factor, ranks >= 0)

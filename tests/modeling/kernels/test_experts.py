@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from modeling.kernels.experts import route, run_experts
+from modeling.kernels.experts import route, run_experts, takes_fp8_activations
 from modeling.kernels.triton import experts as experts_triton
-from modeling.kernels.triton.matmul import Tile
+from modeling.kernels.triton.tiles import Tile
 from tests.modeling.kernels.matrices import random_matrix
-from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, strided
+from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, on_gpu, strided
 
 
 def make_experts(format, count, width, hidden, **where):
@@ -24,14 +26,15 @@ def choose(num_tokens, num_experts, top_k, device):
     ("count", "top_k", "biased", "softmax", "normalise"),
     [(48, 8, True, False, True), (32, 2, False, True, True), (6, 3, True, True, False)],
 )
-def test_route(device, dtype, count, top_k, biased, softmax, normalise):
-    x, gate = strided(5, 32, dtype=dtype, device=device), torch.randn(count, 32, device=device) / 6
+@pytest.mark.parametrize("num_tokens", [1, 5])
+def test_route(device, dtype, count, top_k, biased, softmax, normalise, num_tokens):
+    x, gate = strided(num_tokens, 32, dtype=dtype, device=device), torch.randn(count, 32, device=device) / 6
     bias = torch.randn(count, device=device) - 5 if biased else None
     tables = []
     for run in (route.triton, route.twin):
         chosen, shares = run(x, gate, bias, top_k, softmax=softmax, normalise=normalise, factor=2.5)
         assert chosen.dtype == torch.int32
-        tables.append(shares.new_zeros(5, count).scatter_(1, chosen.long(), shares))
+        tables.append(shares.new_zeros(num_tokens, count).scatter_(1, chosen.long(), shares))
     torch.testing.assert_close(*tables)
 
 
@@ -42,6 +45,35 @@ def test_experts(device, dtype, format, width, num_tokens):
     experts = make_experts(format, 3, width, 96, dtype=dtype, device=device)
     args = strided(num_tokens, 96, dtype=dtype, device=device), *experts, *choose(num_tokens, 3, 2, device)
     assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_tokens", [1, 5])
+def test_int4_in_phases_beside_a_shared_expert(device, dtype, num_tokens):
+    experts = make_experts("int4", 3, 64, 192, dtype=dtype, device=device)
+    x, base = torch.randn(2, num_tokens, 192, dtype=dtype, device=device)
+    args = x, *experts, *choose(num_tokens, 5, 2, device), 1
+    assert_rows_close(run_experts.triton(*args, base=base), run_experts.twin(*args, base=base))
+
+
+def in_blocks(matrix):
+    return replace(matrix, scale=matrix.scale[:, ::128].repeat_interleave(128, 1))
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "hidden", "num_tokens"),
+    [(3, 256, 128, 70), (2, 128, 256, 1), on_gpu(16, 256, 4096, 2100), on_gpu(16, 2048, 4096, 300)],
+)
+def test_fp8_activations(device, count, width, hidden, num_tokens):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    by_row = make_experts("fp8", count, width, hidden, dtype=dtype, device=device)
+    experts = [in_blocks(matrix) for matrix in by_row]
+    assert all(map(takes_fp8_activations, experts)) and not any(map(takes_fp8_activations, by_row))
+    args = strided(num_tokens, hidden, dtype=dtype, device=device), *experts, *choose(num_tokens, count + 1, 2, device)
+    rounded = run_experts.triton(*args, fp8_activations=True)
+    # Sums in another order may round a value to the next FP8 one.
+    assert_rows_close(rounded, run_experts.twin(*args, fp8_activations=True), 2e-2)
+    assert_rows_close(rounded, run_experts.twin(*args), 8e-2)
 
 
 def test_an_expert_that_overflows_the_largest_tile(device, monkeypatch):

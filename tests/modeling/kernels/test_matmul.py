@@ -13,13 +13,18 @@ def check(matrix, num_tokens, dtype, device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("format", "group"), [("fp8", 128), ("fp8", 8), ("int4", 32), ("nvfp4", 16)])
-@pytest.mark.parametrize(("num_tokens", "inputs"), [(1, 288), (17, 48), (257, 48)], ids=["split", "whole", "unpacked"])
+@pytest.mark.parametrize(
+    ("num_tokens", "inputs"), [(1, 288), (2, 576), (17, 48), (257, 48)], ids=["one", "split", "whole", "unpacked"]
+)
 def test_sizes_that_end_inside_a_tile(device, dtype, format, group, num_tokens, inputs):
     check(random_matrix(format, 70, inputs, dtype=dtype, device=device, group=group), num_tokens, dtype, device)
 
 
 @needs_gpu
-@pytest.mark.parametrize(("format", "outputs", "inputs"), [("fp8", 13568, 4096), ("nvfp4", 7168, 2048)])
+@pytest.mark.parametrize(
+    ("format", "outputs", "inputs"),
+    [("fp8", 13568, 4096), ("nvfp4", 7168, 2048), ("int4", 4096, 4096), ("plain", 2112, 7168)],
+)
 @pytest.mark.parametrize("num_tokens", [1, 32, 128, 200, 1000])
 def test_published_sizes(device, format, outputs, inputs, num_tokens):
     matrix = random_matrix(format, outputs, inputs, dtype=torch.bfloat16, device=device)

@@ -5,6 +5,7 @@ import torch
 
 from modeling.kernels.paged import (
     Sequences,
+    expanded_attention,
     latent_attention,
     paged_attention,
     rotate_and_store,
@@ -53,6 +54,13 @@ def attention_case(step, heads, kv_heads, k_width, v_width, page, window, sinks,
         (SHORT, 3, 1, 64, 64, 16, None, False, False),
         (SHORT, 2, 1, 24, 16, 8, 40, True, True),
         ([(1, 150)], 2, 1, 8, 12, 32, None, True, False),
+        ([(1, 300), (1, 3), (1, 0), (1, 64), (1, 65)], 2, 1, 8, 8, 16, None, True, False),
+        ([(5, 330), (18, 100)], 2, 1, 8, 8, 16, None, True, False),
+        ([(1, 200), (20, 150)], 1, 1, 8, 8, 16, 100, False, False),
+        on_gpu([(1, 32768), *[(1, 1024)] * 31], 8, 1, 192, 128, 16, None, False, False),
+        on_gpu([(40, 20000), (2, 1025)], 8, 1, 192, 128, 16, None, False, False),
+        on_gpu(LONG, 28, 4, 128, 128, 16, None, False, False),
+        on_gpu(LONG, 16, 4, 256, 256, 16, None, False, False),
         on_gpu(LONG, 64, 8, 192, 128, 16, 128, True, False),
         on_gpu(LONG, 64, 4, 192, 128, 16, None, False, False),
         on_gpu(LONG, 64, 4, 192, 128, 16, None, False, True),
@@ -83,6 +91,30 @@ def test_latent_attention(device, dtype, step, heads, width, rotary, fp8):
     cache = make_cache(table, 16, 1, width + rotary, dtype=FP8 if fp8 else dtype)
     args = q_latent, q_rotary, cache, table, sequences, width**-0.5, 0.7
     assert_rows_close(latent_attention.triton(*args), latent_attention.twin(*args))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [None, 8])
+def test_draft_tokens_are_verified_in_one_pass(device, dtype, window):
+    step = [(4, 4), (1, 70), (3, 17), (4, 290), (1, 0)]
+    q, k, v, table, sequences, *rest = attention_case(step, 4, 2, 24, 16, 16, window, True, dtype, False, device)
+    padded = torch.cat((q, q[:7]))  # rows of no sequence, as in a replayed step
+    args = padded, k, v, table, Sequences(sequences.starts, sequences.lengths, len(step), 4, max_short=4), *rest
+    assert_rows_close(paged_attention.triton(*args), paged_attention.twin(*args))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("step", "heads", "plain", "rotary"),
+    [([(2, 2), (17, 33), (3, 200)], 2, 16, 8), on_gpu([(300, 300), (256, 5000)], 8, 128, 64)],
+)
+def test_expanded_attention(device, dtype, step, heads, plain, rotary):
+    _, sequences, num_tokens = lay_out(step, 16, device)
+    positions = len(step), max(length for _, length in step)
+    q = strided(num_tokens, heads, plain + rotary, dtype=dtype, device=device)
+    keys, values = strided(*positions, heads, 2 * plain, dtype=dtype, device=device).chunk(2, -1)
+    args = q, keys, strided(*positions, 1, rotary, dtype=dtype, device=device), values, sequences, plain**-0.5, 0.7
+    assert_rows_close(expanded_attention.triton(*args), expanded_attention.twin(*args))
 
 
 @needs_gpu

@@ -1,0 +1,188 @@
+"""Experts with FP8 activations: tokens are rounded in groups, and meet block-FP8 weights on the tensor cores.
+
+Tiles are [tokens, 128 outputs]. A block of weights has one scale and a token one for each group, so each product joins
+its sum in one multiply-add.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.experts import FP8_BLOCK
+from modeling.kernels.triton.fp8 import narrow
+from modeling.kernels.triton.matmul import add_parts
+from modeling.kernels.triton.overlap import await_inputs, can_overlap
+from modeling.kernels.triton.sorting import SortedPairs, find_tile, num_programs, sort_pairs
+from modeling.matrix import Matrix
+
+BLOCK = tl.constexpr(FP8_BLOCK)
+
+
+class Rounded(NamedTuple):
+    values: Tensor  # FP8 [rows, width]
+    scales: Tensor  # float32 [rows, groups]
+
+
+class Fp8Tiling(NamedTuple):
+    tokens: int
+    warps: int
+    stages: int
+    columns: int = 1  # blocks of outputs that a program takes in turn
+    band: int = 1
+
+
+def choose_fp8_tilings(tokens_each: int, down: Matrix) -> tuple[Fp8Tiling, Fp8Tiling]:
+    tokens = 64 if tokens_each <= 48 else 128
+    return Fp8Tiling(tokens, 8, 4), Fp8Tiling(tokens, 8, 3, columns=8)
+
+
+def run_fp8_experts(
+    x: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    chosen: Tensor,
+    shares: Tensor,
+    first: int,
+    base: Tensor | None,
+    tokens_each: int,
+) -> Tensor:
+    top_k = chosen.shape[1]
+    up_tiling, down_tiling = choose_fp8_tilings(tokens_each, down)
+    pairs = sort_pairs(chosen, shares, first, len(down.data), up_tiling.tokens)
+    inner = project_up(round_rows(x), gate_up, pairs, up_tiling, top_k)
+    parts = project_down(inner, down, pairs, down_tiling, x.dtype)
+    return add_parts(parts.view(len(x), top_k, down.num_outputs), x.dtype, pairs.shares, base)
+
+
+def _new_rounded(like: Tensor, num_rows: int, width: int) -> Rounded:
+    values = like.new_empty(num_rows, width, dtype=torch.float8_e4m3fn)
+    return Rounded(values, like.new_empty(num_rows, width // FP8_BLOCK, dtype=torch.float32))
+
+
+def round_rows(x: Tensor) -> Rounded:
+    out = _new_rounded(x, *x.shape)
+    num_groups = out.scales.numel()
+    _round_rows[triton.cdiv(num_groups, 32),](x.contiguous(), *out, num_groups, GROUPS=32, launch_pdl=can_overlap())
+    return out
+
+
+def project_up(x: Rounded, gate_up: Matrix, pairs: SortedPairs, tiling: Fp8Tiling, top_k: int) -> Rounded:
+    """The gated activation of each pair, in the sorted order."""
+    width = gate_up.num_outputs // 2
+    inner = _new_rounded(x.values, len(pairs.order), width)
+    _project_up[num_programs(pairs, width // FP8_BLOCK, tiling.band),](
+        *x, *inner, pairs.order, pairs.tiles, len(pairs.tiles), tiling.band, gate_up.data, gate_up.scale,
+        WIDTH=width, INPUTS=gate_up.num_inputs, TOP_K=top_k, TOKENS=tiling.tokens, STAGES=tiling.stages,
+        num_warps=tiling.warps, launch_pdl=can_overlap(),
+    )  # fmt: skip
+    return inner
+
+
+def project_down(inner: Rounded, down: Matrix, pairs: SortedPairs, tiling: Fp8Tiling, dtype: torch.dtype) -> Tensor:
+    """A row for each pair, by its number."""
+    out = inner.values.new_empty(len(pairs.order), down.num_outputs, dtype=dtype)
+    num_columns = triton.cdiv(down.num_outputs, FP8_BLOCK * tiling.columns)
+    _project_down[num_programs(pairs, num_columns, tiling.band),](
+        *inner, out, pairs.order, pairs.tiles, len(pairs.tiles), tiling.band, down.data, down.scale,
+        OUTPUTS=down.num_outputs, INPUTS=down.num_inputs, COLUMNS=tiling.columns, TOKENS=tiling.tokens,
+        STAGES=tiling.stages, num_warps=tiling.warps, launch_pdl=can_overlap(),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _store_rounded(values: tl.tensor, scales: tl.tensor, groups: tl.tensor, live: tl.tensor, x: tl.tensor) -> None:
+    """Each row of float32 `x` is one of the `groups`."""
+    scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-10) / 448
+    rounded = narrow(x * (1 / scale)[:, None], tl.float8e4nv)
+    tl.store(values + groups[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], rounded, live[:, None])
+    tl.store(scales + groups, scale, live)
+
+
+@triton.jit(do_not_specialize=["num_groups"])
+def _round_rows(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, num_groups: tl.tensor, GROUPS: tl.constexpr
+) -> None:
+    await_inputs()
+    groups = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    live = groups < num_groups
+    rows = tl.load(x + groups[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], live[:, None], 0.0)
+    _store_rounded(values, scales, groups, live, rows.to(tl.float32))
+
+
+@triton.jit
+def _load_group(
+    values: tl.tensor, scales: tl.tensor, rows: tl.tensor, group: tl.tensor, INPUTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    tokens = tl.load(values + rows[:, None] * INPUTS + group * BLOCK + tl.arange(0, BLOCK)[None, :])
+    return tokens, tl.load(scales + rows * (INPUTS // BLOCK) + group)
+
+
+@triton.jit
+def _block_product(
+    tokens: tl.tensor, token_scales: tl.tensor, data: tl.tensor, scale: tl.tensor, first_row: tl.tensor,
+    group: tl.tensor, INPUTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    places = tl.arange(0, BLOCK)
+    weights = tl.load(data + (first_row * INPUTS + group * BLOCK) + (places[:, None] * INPUTS + places[None, :]))
+    factors = token_scales * tl.load(scale + first_row * (INPUTS // BLOCK) + group)
+    return tl.dot(tokens, weights.T) * factors[:, None]
+
+
+@triton.jit(do_not_specialize=["num_tiles", "band"])
+def _project_up(
+    x: tl.tensor, x_scales: tl.tensor, inner: tl.tensor, inner_scales: tl.tensor, order: tl.tensor, tiles: tl.tensor,
+    num_tiles: tl.tensor, band: tl.tensor, data: tl.tensor, scale: tl.tensor,
+    WIDTH: tl.constexpr, INPUTS: tl.constexpr, TOP_K: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    expert, begin, count, column = find_tile(tiles, num_tiles, band, WIDTH // BLOCK)
+    if count <= 0:
+        return
+    places = begin + tl.minimum(tl.arange(0, TOKENS), count - 1).to(tl.int64)
+    rows = (tl.load(order + places) // TOP_K).to(tl.int64)
+    gate_row = expert * 2 * WIDTH + column * BLOCK
+    gate = tl.zeros((TOKENS, BLOCK), tl.float32)
+    up = tl.zeros((TOKENS, BLOCK), tl.float32)
+    for group in tl.range(INPUTS // BLOCK, num_stages=STAGES):
+        tokens, token_scales = _load_group(x, x_scales, rows, group, INPUTS)
+        gate += _block_product(tokens, token_scales, data, scale, gate_row, group, INPUTS)
+        up += _block_product(tokens, token_scales, data, scale, gate_row + WIDTH, group, INPUTS)
+    live = tl.arange(0, TOKENS) < count
+    _store_rounded(inner, inner_scales, places * (WIDTH // BLOCK) + column, live, gate * tl.sigmoid(gate) * up)
+
+
+@triton.jit(do_not_specialize=["num_tiles", "band"])
+def _project_down(
+    inner: tl.tensor, inner_scales: tl.tensor, out: tl.tensor, order: tl.tensor, tiles: tl.tensor,
+    num_tiles: tl.tensor, band: tl.tensor, data: tl.tensor, scale: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    expert, begin, count, column = find_tile(tiles, num_tiles, band, (OUTPUTS // BLOCK + COLUMNS - 1) // COLUMNS)
+    if count <= 0:
+        return
+    places = begin + tl.minimum(tl.arange(0, TOKENS), count - 1).to(tl.int64)
+    live = (tl.arange(0, TOKENS) < count)[:, None]
+    targets = out + tl.load(order + places).to(tl.int64)[:, None] * OUTPUTS + tl.arange(0, BLOCK)[None, :]
+    first = column * COLUMNS
+    last = tl.minimum(first + COLUMNS, OUTPUTS // BLOCK)
+    if INPUTS == 2 * BLOCK:  # a narrow expert's tokens stay in shared memory, and its weights stream past them
+        front, front_scales = _load_group(inner, inner_scales, places, 0, INPUTS)
+        back, back_scales = _load_group(inner, inner_scales, places, 1, INPUTS)
+        for block in tl.range(first, last, num_stages=STAGES):
+            row = expert * OUTPUTS + block * BLOCK
+            total = _block_product(front, front_scales, data, scale, row, 0, INPUTS)
+            total += _block_product(back, back_scales, data, scale, row, 1, INPUTS)
+            tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live)
+    else:
+        for block in range(first, last):
+            row = expert * OUTPUTS + block * BLOCK
+            total = tl.zeros((TOKENS, BLOCK), tl.float32)
+            for group in tl.range(INPUTS // BLOCK, num_stages=STAGES):
+                tokens, token_scales = _load_group(inner, inner_scales, places, group, INPUTS)
+                total += _block_product(tokens, token_scales, data, scale, row, group, INPUTS)
+            tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live)

@@ -1,0 +1,37 @@
+"""Programmatic dependent launch: from Hopper on, a kernel may start while the one before it is still running.
+
+A decode step is hundreds of kernels of a few microseconds, so this hides much of its time. A kernel that is launched
+with `launch_pdl=can_overlap()` must call `await_inputs` before it reads or writes anything but weights.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from modeling.kernels.triton.card import INTERPRETED, this_card
+
+
+def can_overlap() -> bool:
+    return this_card().capability >= 90
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Waits for the kernel before, and lets the next one start."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(first: tl.tensor, count: tl.tensor) -> None:
+    """Starts to bring `count` elements into the L2 cache, rounded inwards to whole 16 bytes."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        address = (first.to(tl.int64) + 15) & -16
+        num_bytes = ((first + count).to(tl.int64) & -16) - address
+        if num_bytes > 0:
+            tl.inline_asm_elementwise(
+                """{ .reg .pred leader; mov.u32 $0, %tid.x; setp.eq.u32 leader, $0, 0;
+                @leader cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+                "=&r,l,r", [address, num_bytes.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+            )  # fmt: skip

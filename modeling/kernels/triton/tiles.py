@@ -1,0 +1,131 @@
+"""The product of a tile of weights and a tile of tokens, which dense layers and experts share.
+
+Tiles are [outputs, tokens], with the weights on the left: the tensor cores take their left operand from registers,
+where it is unpacked, and accept as few as 8 columns on the right.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from modeling.kernels.triton.card import INTERPRETED
+from modeling.kernels.triton.int4_phases import UNPACKED_FACTOR, load_phases, takes_phases
+from modeling.kernels.triton.overlap import can_overlap
+from modeling.kernels.triton.unpacking import load_weights, matrix_arguments, scale_rows
+from modeling.matrix import Matrix
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+def choose_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
+    """The tile for about `num_tokens` tokens a matrix."""
+    if dtype == torch.float32:
+        return Tile(16, 64, 64, 4, 2)
+    tokens, fp8 = min(max(triton.next_power_of_2(num_tokens), 8), 256), matrix.format == "fp8"
+    if matrix.format == "plain":
+        return Tile(16, 64, 128, 4, 4) if tokens <= 16 else Tile(max(tokens, 64), 128, 64, 8, 4)
+    # 8 tokens, or 2 warps, make Triton use the older matrix instruction, which is much the faster for few tokens.
+    if tokens == 8:
+        return Tile(8, 64 if fp8 else 128, 256, 4, 3)
+    if tokens <= 32:
+        return Tile(tokens, 64, 128 if fp8 else 256, 2, 3)
+    if fp8 and matrix.group < 128:
+        tokens = min(tokens, 128)  # the largest tile leaves shared memory for one scale a row
+    return Tile(tokens, 128, 128, 4 if tokens == 64 else 8, 3)
+
+
+def tile_arguments(matrix: Matrix, tile: Tile, dtype: torch.dtype) -> dict[str, Any]:
+    return matrix_arguments(matrix, tile.inputs) | {
+        "PHASED": takes_phases(matrix, dtype),
+        "TILE_TOKENS": tile.tokens,
+        "TILE_OUT": tile.outputs,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "launch_pdl": can_overlap(),
+    }
+
+
+@triton.jit
+def _await_products(x_rows: tl.tensor, FORMAT: tl.constexpr) -> None:
+    """Triton 3.6 lets a loop unpack into registers that Hopper's tensor cores are still reading (its issue 9433)."""
+    UNPACKS: tl.constexpr = FORMAT != "plain" and x_rows.dtype.element_ty != tl.float32 and x_rows.shape[0] > 8
+    if UNPACKS and not INTERPRETED and _has_wgmma() and tl.extra.cuda.num_warps() >= 4:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.constexpr_function
+def _has_wgmma() -> bool:
+    return cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
+@triton.jit
+def _load_tokens(x_rows: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """[TILE, tokens] at the `step`-th tile of inputs. Zeros past `WIDTH`."""
+    columns = step * TILE + tl.arange(0, TILE)[None, :]
+    if WIDTH % TILE == 0:
+        return tl.load(x_rows[:, None] + columns).T
+    else:
+        return tl.load(x_rows[:, None] + columns, columns < WIDTH, 0.0).T
+
+
+@triton.jit
+def load_inputs(
+    x_rows: tl.tensor, step: tl.tensor, INPUTS: tl.constexpr, TILE_IN: tl.constexpr, PHASED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The `step`-th tile of the tokens that begin at `x_rows`: whole, or in its four phases."""
+    if PHASED:
+        PHASE: tl.constexpr = INPUTS // 4
+        return (
+            _load_tokens(x_rows, step, PHASE, TILE_IN // 4),
+            _load_tokens(x_rows + PHASE, step, PHASE, TILE_IN // 4),
+            _load_tokens(x_rows + 2 * PHASE, step, PHASE, TILE_IN // 4),
+            _load_tokens(x_rows + 3 * PHASE, step, PHASE, TILE_IN // 4),
+        )
+    else:
+        return (_load_tokens(x_rows, step, INPUTS, TILE_IN),)
+
+
+@triton.jit
+def add_products(
+    total: tl.tensor, inputs: tl.tuple, data: tl.tensor, scale: tl.tensor, rows: tl.tensor,
+    step: tl.tensor, FORMAT: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    TILE_IN: tl.constexpr, PHASED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if PHASED:
+        weights = load_phases(data, scale, rows, step, INPUTS, GROUP, RUN, TILE_IN)
+    else:
+        weights = (load_weights(data, scale, rows, step, inputs[0].dtype, FORMAT, INPUTS, GROUP, RUN, TILE_IN),)
+    for phase in tl.static_range(4 if PHASED else 1):
+        total = tl.dot(weights[phase], inputs[phase], total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def finish_products(total: tl.tensor, row_scale: tl.tensor, rows: tl.tensor, PHASED: tl.constexpr) -> tl.tensor:
+    if PHASED:
+        total *= UNPACKED_FACTOR
+    return scale_rows(total, row_scale, rows)
+
+
+@triton.jit
+def multiply(
+    x_rows: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor, rows: tl.tensor,
+    first_step: tl.tensor, last_step: tl.tensor, FORMAT: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
+    RUN: tl.constexpr, TILE_IN: tl.constexpr, PHASED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """float32 [rows, tokens]: the matrix's `rows` times the tokens at `x_rows`, over a range of input tiles."""
+    total = tl.zeros((rows.shape[0], x_rows.shape[0]), tl.float32)
+    for step in range(first_step, last_step):
+        _await_products(x_rows, FORMAT)
+        inputs = load_inputs(x_rows, step, INPUTS, TILE_IN, PHASED)
+        total = add_products(total, inputs, data, scale, rows, step, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED)
+    return finish_products(total, row_scale, rows, PHASED)
