@@ -16,8 +16,9 @@ from llm_service.api.connection import Connection
 from llm_service.api.options import ApiOptions
 from llm_service.api.settings import read_settings
 from llm_service.front.service import LanguageService
+from llm_service.hub.supervisor import serve_fronts
 from llm_service.parallel.hosts import torchrun_rank
-from llm_service.stage import Stage, StageOptions, run_stage
+from llm_service.stage import Stage, StageOptions, run_backend, run_stage
 from protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ def run(options: StageOptions, api: ApiOptions) -> int:
             _bind(listener, api)
             if api.uds:
                 stack.callback(Path(api.uds).unlink, missing_ok=True)
-        return run_stage(options, partial(_serve_http, api, listener), api.drain_timeout)
+        if api.api_server_count > 1:
+            return run_backend(options, partial(serve_fronts, options, api, listener), api.drain_timeout)
+        return run_stage(options, partial(serve_http, api, listener), api.drain_timeout)
 
 
 class _Server(uvicorn.Server):
@@ -54,7 +57,7 @@ class _Server(uvicorn.Server):
         self._service.fail("The server is shutting down.")
 
 
-async def _serve_http(api: ApiOptions, listener: socket.socket, stage: Stage) -> int:
+async def serve_http(api: ApiOptions, listener: socket.socket, stage: Stage) -> int:
     config = uvicorn.Config(
         create_app(stage.service, api),
         http=Connection,

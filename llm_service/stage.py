@@ -4,9 +4,11 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, ExitStack, closing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
@@ -14,7 +16,7 @@ from encoder_service.options import EncoderOptions
 from llm_service.engine.launch import EngineProcesses
 from llm_service.engine.options import EngineOptions
 from llm_service.front.encoders.options import PoolOptions
-from llm_service.front.encoders.pool import EncoderPool
+from llm_service.front.encoders.pool import EncoderPool, Encoders
 from llm_service.front.encoders.spread import SpreadEncoder
 from llm_service.front.encoders.trial import DecodeTrial
 from llm_service.front.prefill.options import PrefillOptions
@@ -27,9 +29,9 @@ from llm_service.parallel.ranks import rank_devices
 from modeling.device import choose_device, choose_dtype, dtype_name
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
-from processors.base import load_processor
+from processors.base import Processor, load_processor
 from processors.options import MediaLimits
-from protocol.generation import Ready
+from protocol.generation import Ready, Report, ToEngine
 from protocol.options import LinkOptions
 
 log = logging.getLogger(__name__)
@@ -48,11 +50,35 @@ class StageOptions:
     prefill: PrefillOptions
 
 
+class EngineLink(Protocol):
+    """`EngineProcesses`, or the way to them through the hub."""
+
+    @property
+    def pids(self) -> list[int]: ...
+
+    def send(self, message: ToEngine) -> None: ...
+
+    async def listen(self, on_report: Callable[[Report], None]) -> str: ...
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a front stands on."""
+
+    checkpoint: Checkpoint
+    processor: Processor
+    ready: Ready
+    ranks: EngineLink
+    pool: Encoders
+    local: SpreadEncoder | None
+    registry: CollectorRegistry
+
+
 @dataclass(frozen=True)
 class Stage:
     service: LanguageService
     ready: Ready
-    ranks: EngineProcesses
+    ranks: EngineLink
     local: SpreadEncoder | None
 
     async def supervise(self, serving: Awaitable[None], drain: Callable[[], None]) -> int:
@@ -94,7 +120,12 @@ def run_stage(
 
     `drain_seconds` is how long `serve` may go on after SIGTERM.
     """
-    signal.signal(signal.SIGTERM, _exit)  # a server takes over while it serves
+    return run_backend(options, partial(serve_stage, options, serve), drain_seconds)
+
+
+def run_backend(options: StageOptions, serve: Callable[[Backend], Awaitable[int]], drain_seconds: float) -> int:
+    """As `run_stage`, but with no `LanguageService`."""
+    exit_on_sigterm()
     model = options.model
     checkpoint = Checkpoint(model)
     check_layout(checkpoint, options.engine)
@@ -121,21 +152,40 @@ def run_stage(
             pool = EncoderPool(
                 options.pool, options.link, fingerprint, local, registry, hidden_size=ready.row_width, trial=trial
             )
-            service = LanguageService(
-                checkpoint, processor, options.limits, options.engine, ready, ranks.send, pool, registry
-            )
-            async with AsyncExitStack() as pools:
-                pools.push_async_callback(pool.close)
-                await pool.start()
-                if options.prefill.prefill:
-                    service.prefillers = PrefillPool(
-                        options.prefill, options.link, fingerprint, ready, ranks.send, registry
-                    )
-                    pools.push_async_callback(service.prefillers.close)
-                    await service.prefillers.start()
-                return await serve(Stage(service, ready, ranks, local))
+            async with _started(pool):
+                return await serve(Backend(checkpoint, processor, ready, ranks, pool, local, registry))
 
         return asyncio.run(connect_and_serve())
+
+
+async def serve_stage(options: StageOptions, serve: Callable[[Stage], Awaitable[int]], backend: Backend) -> int:
+    """Puts a `LanguageService`, with any prefill workers, over the back end."""
+    ready = backend.ready
+    send = backend.ranks.send
+    registry = backend.registry
+    service = LanguageService(
+        backend.checkpoint, backend.processor, options.limits, options.engine, ready, send, backend.pool, registry
+    )
+    async with AsyncExitStack() as stack:
+        if options.prefill.prefill:
+            fingerprint = backend.processor.fingerprint
+            service.prefillers = PrefillPool(options.prefill, options.link, fingerprint, ready, send, registry)
+            await stack.enter_async_context(_started(service.prefillers))
+        return await serve(Stage(service, ready, backend.ranks, backend.local))
+
+
+def exit_on_sigterm() -> None:
+    """Until a server takes the signal over, and again after it."""
+    signal.signal(signal.SIGTERM, _exit)
+
+
+@asynccontextmanager
+async def _started(pool: EncoderPool | PrefillPool) -> AsyncIterator[None]:
+    try:
+        await pool.start()
+        yield
+    finally:
+        await pool.close()
 
 
 async def _follow(ranks: EngineProcesses, options: StageOptions, drain_seconds: float) -> int:

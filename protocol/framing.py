@@ -59,7 +59,12 @@ def verified(name: bytes, payload: memoryview) -> bytes | None:
     """A source, if it hashes to its name. Other bytes would put a wrong result in a cache, for every caller."""
     if hashlib.sha256(payload).digest() != name:
         return None
-    copy = io.BytesIO()  # in pieces: one copy of a gigabyte holds the GIL for so long that heartbeats are missed
+    return copied(payload)
+
+
+def copied(payload: memoryview) -> bytes:
+    """In pieces: one copy of a gigabyte holds the GIL for so long that heartbeats are missed."""
+    copy = io.BytesIO()
     for start in range(0, len(payload), _COPY_BYTES):
         copy.write(payload[start : start + _COPY_BYTES])
     return copy.getvalue()

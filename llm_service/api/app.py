@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -100,7 +100,7 @@ class _StatusRoutes:
         return {"status": "ready", "encoders": self._service.num_encoders, **workers}
 
     async def metrics(self) -> Response:
-        return Response(generate_latest(self._service.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await self._service.scrape(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

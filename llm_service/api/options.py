@@ -67,9 +67,13 @@ class ApiOptions:
     ssl_cert_reqs: Annotated[Literal[0, 1, 2], "A client's certificate is 0 unread, 1 optional or 2 required."] = 0
     ssl_ciphers: Annotated[str | None, "OpenSSL's list of ciphers for TLS 1.2."] = None
 
+    api_server_count: Annotated[int, "Processes that serve the API, on one port and over one engine."] = 1
+
     def __post_init__(self) -> None:
         for name in _JSON_OPTIONS:
             self.json(name)
+        if self.api_server_count < 1:
+            raise SetupError("--api-server-count must be 1 or more.")
         if not self.drain_timeout >= 0:
             raise SetupError("--drain-timeout must be 0 or more.")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):

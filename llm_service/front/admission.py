@@ -1,12 +1,50 @@
 """The bounded queue. A request stands in it from the first byte of its body to the last of its answer."""
 
 import asyncio
+import mmap
+import os
+import tempfile
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import IO, NamedTuple
 
-from protocol.errors import Expired, Overloaded, Unavailable
+from protocol.errors import Expired, Overloaded, SetupError, Unavailable
+
+
+class Held(NamedTuple):
+    num_requests: int = 0
+    num_bytes: int = 0
+
+
+class Ledger:
+    """What each of several fronts holds, in memory that all map. Each writes only its own row, so there is no lock.
+
+    Two that admit in the same microsecond may both take the last place.
+    """
+
+    def __init__(self, descriptor: int, place: int) -> None:
+        counts = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+        self._requests = counts[0::2]
+        self._bytes = counts[1::2]
+        self._place = place
+
+    @staticmethod
+    def new_file(num_fronts: int) -> IO[bytes]:
+        try:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError as error:
+            raise SetupError(f"The fronts need a temporary file ({error}). Set TMPDIR to a writable folder.") from None
+        os.write(file.fileno(), bytes(num_fronts * len(Held._fields) * 8))
+        return file
+
+    def publish(self, held: Held) -> None:
+        self._requests[self._place] = held.num_requests
+        self._bytes[self._place] = held.num_bytes
+
+    def total(self) -> Held:
+        return Held(sum(self._requests), sum(self._bytes))
 
 
 @dataclass(slots=True)
@@ -24,6 +62,7 @@ class Admission:
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()  # media is also read on threads
         self.num_bytes = 0
+        self.ledger: Ledger | None = None  # with it, the limits are on the sum over all fronts
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._tickets
@@ -38,12 +77,14 @@ class Admission:
 
         Declared bytes must fit now, but count only as they arrive: a client cannot take room by announcing a size.
         """
-        if len(self._tickets) >= self.max_requests:
-            raise Overloaded(f"{len(self._tickets)} requests are in progress, which is this server's limit.")
+        if (num_requests := self._total().num_requests) >= self.max_requests:
+            raise Overloaded(f"{num_requests} requests are in progress, which is this server's limit.")
         self._check(0, declared_bytes)
         expired = Expired(f"The request did not end within {self._seconds:g} seconds (--request-timeout).")
         ticket = _Ticket(asyncio.timeout(self._seconds), expired)
-        self._tickets[request_id] = ticket
+        with self._lock:
+            self._tickets[request_id] = ticket
+            self._publish()
         try:
             async with ticket.timer:
                 yield
@@ -54,6 +95,7 @@ class Admission:
         finally:
             with self._lock:
                 self.num_bytes -= self._tickets.pop(request_id).num_bytes
+                self._publish()
 
     def add(self, request_id: str, num_bytes: int) -> None:
         """Counts bytes that have been read. Raises `Overloaded`."""
@@ -77,9 +119,17 @@ class Admission:
         self._check(ticket.num_bytes, num_bytes)
         self.num_bytes += num_bytes - ticket.num_bytes
         ticket.num_bytes = num_bytes
+        self._publish()
+
+    def _publish(self) -> None:
+        if self.ledger:
+            self.ledger.publish(Held(self.num_requests, self.num_bytes))
+
+    def _total(self) -> Held:
+        return self.ledger.total() if self.ledger else Held(self.num_requests, self.num_bytes)
 
     def _check(self, held: int, wanted: int) -> None:
         """A request that is alone always fits, or it could be told to try again for ever."""
-        others = self.num_bytes - held
+        others = self._total().num_bytes - held
         if others and wanted > held and others + wanted > self._max_bytes:
             raise Overloaded("The requests in progress hold as many bytes as this server allows.")

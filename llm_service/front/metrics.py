@@ -60,26 +60,29 @@ class Metrics(Collector):
             self._units.labels(origin).inc(count)
 
     def collect(self) -> Iterator[Metric]:
-        load = self.load
         num_requests, media_bytes = self._in_progress()
         yield self.first_token.family()
         yield self.token_gap.family()
-        yield from _gateway_gauges(load)
         yield GaugeMetricFamily("epd_requests_in_progress", "Admitted and not yet ended.", num_requests)
-        yield GaugeMetricFamily("epd_requests_running", "Requests that hold KV pages.", load.num_running)
-        yield GaugeMetricFamily("epd_requests_waiting", "Requests that wait for pages or units.", load.num_waiting)
         yield GaugeMetricFamily("epd_media_bytes_in_use", "Bodies and media of requests in progress.", media_bytes)
-        yield GaugeMetricFamily("epd_embedding_bytes_in_use", "Embeddings that await prefill.", load.embedding_bytes)
-        yield GaugeMetricFamily("epd_kv_pages", "Pages in all pools.", load.num_pages)
-        yield GaugeMetricFamily("epd_kv_pages_in_use", "Pages that requests hold.", load.num_pages_in_use)
-        yield CounterMetricFamily("epd_preemptions", "Requests that gave their pages back.", load.num_preemptions)
-        yield CounterMetricFamily("epd_steps", "Forward passes.", load.num_steps)
-        yield CounterMetricFamily("epd_speculative_tokens", "Draft tokens that were verified.", load.num_guessed)
-        yield CounterMetricFamily("epd_speculative_accepted_tokens", "Those that were accepted.", load.num_accepted)
-        experts = CounterMetricFamily("epd_expert_tokens", "Routed tokens, over all layers.", labels=["expert"])
-        for index, count in enumerate(self.expert_tokens):
-            experts.add_metric([str(index)], count)
-        yield experts
+        yield from _engine_metrics(self.load, self.expert_tokens)
+
+
+def _engine_metrics(load: Load, expert_tokens: list[int]) -> Iterator[Metric]:
+    yield from _gateway_gauges(load)
+    yield GaugeMetricFamily("epd_requests_running", "Requests that hold KV pages.", load.num_running)
+    yield GaugeMetricFamily("epd_requests_waiting", "Requests that wait for pages or units.", load.num_waiting)
+    yield GaugeMetricFamily("epd_embedding_bytes_in_use", "Embeddings that await prefill.", load.embedding_bytes)
+    yield GaugeMetricFamily("epd_kv_pages", "Pages in all pools.", load.num_pages)
+    yield GaugeMetricFamily("epd_kv_pages_in_use", "Pages that requests hold.", load.num_pages_in_use)
+    yield CounterMetricFamily("epd_preemptions", "Requests that gave their pages back.", load.num_preemptions)
+    yield CounterMetricFamily("epd_steps", "Forward passes.", load.num_steps)
+    yield CounterMetricFamily("epd_speculative_tokens", "Draft tokens that were verified.", load.num_guessed)
+    yield CounterMetricFamily("epd_speculative_accepted_tokens", "Those that were accepted.", load.num_accepted)
+    experts = CounterMetricFamily("epd_expert_tokens", "Routed tokens, over all layers.", labels=["expert"])
+    for index, count in enumerate(expert_tokens):
+        experts.add_metric([str(index)], count)
+    yield experts
 
 
 def _gateway_gauges(load: Load) -> Iterator[Metric]:
@@ -88,3 +91,6 @@ def _gateway_gauges(load: Load) -> Iterator[Metric]:
     yield GaugeMetricFamily("vllm:num_requests_running", "The same as epd_requests_running.", load.num_running)
     yield GaugeMetricFamily("vllm:num_requests_waiting", "The same as epd_requests_waiting.", load.num_waiting)
     yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", usage)
+
+
+ENGINE_FAMILIES = frozenset(metric.name for metric in _engine_metrics(Load(), []))

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, generate_latest
 
 from llm_service.engine.options import EngineOptions
 from llm_service.front.admission import Admission
-from llm_service.front.encoders.pool import EncoderPool
+from llm_service.front.encoders.pool import Encoders
 from llm_service.front.generation import Export as Export
 from llm_service.front.generation import Generation
 from llm_service.front.metrics import Metrics
@@ -49,7 +49,7 @@ class LanguageService:
         options: EngineOptions,
         ready: Ready,
         send: Callable[[ToEngine], None],
-        pool: EncoderPool,
+        pool: Encoders,
         registry: CollectorRegistry,
     ) -> None:
         self.checkpoint = checkpoint
@@ -57,6 +57,7 @@ class LanguageService:
         self.limits = limits
         self.options = options
         self.registry = registry
+        self.scrape: Callable[[], Awaitable[bytes]] = self._scrape_own  # several fronts replace it, to answer as one
         self.max_model_len = ready.max_model_len
         self.vocab_size = ready.vocab_size
         self.prefillers: PrefillPool | None = None
@@ -174,6 +175,9 @@ class LanguageService:
         for generation in self._generations.values():
             generation.fail(Unavailable(reason))
         self.admission.end_all(reason)  # those that are still being read or planned
+
+    async def _scrape_own(self) -> bytes:
+        return generate_latest(self.registry)
 
     def _check_room(self, prompt: Prompt, sampling: Sampling, *, needs_place: bool) -> None:
         if self.why_not_healthy() or self.is_frozen:

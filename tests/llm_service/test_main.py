@@ -31,7 +31,7 @@ async def test_a_request_that_outlasts_the_drain_is_told_why(stream):
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             response, _ = await asyncio.gather(
                 http.post(url, json={"messages": HELLO, "stream": stream}),
-                main._serve_http(
+                main.serve_http(
                     ApiOptions(drain_timeout=0), listener, SimpleNamespace(service=service, supervise=supervise)
                 ),
             )

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -31,6 +31,20 @@ if TYPE_CHECKING:  # it imports torch
 class Answer(NamedTuple):
     data: memoryview
     origin: Literal["remote", "local", "cached"]
+
+
+class Encoders(Protocol):
+    """What a service needs of an `EncoderPool`, which may be in another process."""
+
+    num_running: int
+
+    @property
+    def num_encoders(self) -> int: ...
+
+    @property
+    def can_encode(self) -> bool: ...
+
+    async def encode(self, work: Work, request_id: str) -> Answer: ...
 
 
 @dataclass(slots=True)
