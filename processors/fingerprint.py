@@ -42,6 +42,7 @@ def _sample(checkpoint: Checkpoint, folder: str, pattern: str) -> dict[str, str]
     shards = {file for name, file in (files or {}).items() if re.match(pattern, name)}
     if not files and checkpoint.find(f"{folder}model.safetensors"):
         shards = {"model.safetensors"}
+    checkpoint.download({folder + shard for shard in shards})
     samples = {}
     for shard in shards:
         try:

@@ -116,6 +116,9 @@ class Decoder(ABC):
         body, layers, head = self.locate(weights)
         self.layers, self.is_last = shard.layers(self.sizes.num_layers), shard.stage.rank == shard.stage.size - 1
         self.boundaries: tuple[int, ...] = ()  # the layers whose input a draft model reads
+        # Before the first read, which downloads the shards of all that is not skipped.
+        if others := [str(index) for index in range(self.sizes.num_layers) if index not in self.layers]:
+            layers.skip(rf"({'|'.join(others)})\.")
         if shard.stage.rank == 0:
             self.embedding = self.head = Vocabulary(body / "embed_tokens", shard.wide.tp, self.sizes)
             if head.has("weight", published=False) or not config.get("tie_word_embeddings"):
@@ -123,8 +126,6 @@ class Decoder(ABC):
         else:
             body.discard("embed_tokens.weight")
             head.discard("weight")
-        if others := [str(index) for index in range(self.sizes.num_layers) if index not in self.layers]:
-            layers.skip(rf"({'|'.join(others)})\.")
         self.blocks = [self.read_block(layers / index, index) for index in self.layers]
         if self.is_last:
             self.norm = self.norm_at(body / "norm")

@@ -1,18 +1,23 @@
-"""A model's files, from a folder or the hub. Files are fetched one by one, when first asked for, and never run."""
+"""A model's files, from a folder or the hub. Files are fetched when they are first asked for, and never run."""
 
 import json
+import logging
 import re
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import httpx
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
+from modeling.loading import hub
 from modeling.options import ModelOptions
 from modeling.registry import Family, find_dialects, find_family
 from protocol.errors import SetupError
+
+logger = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
@@ -24,15 +29,21 @@ class Checkpoint:
         folder = Path(options.model).expanduser()
         self._folder = folder if folder.is_dir() else None
         self._revision = options.revision
+        self._has_cached_weights = False
+        self._outage: str | None = None  # once set, only the cache is asked
         path = self.find("config.json")
         if path is None:
+            reason = "A hub model needs HF_TOKEN if it is private."
+            if constants.HF_HUB_OFFLINE:
+                reason = f"HF_HUB_OFFLINE is set, and it is not in {constants.HF_HUB_CACHE}."
             raise SetupError(
-                f"No model found at {self.name!r}. Give a folder that holds config.json, or a hub name (owner/name). "
-                "A hub model needs a network the first time, and HF_TOKEN if it is gated."
+                f"No model found at {self.name!r}. "
+                f"Give a folder that holds config.json, or a hub name (owner/name). {reason}"
             )
         if self._folder is None:
             # Pinning the commit keeps all files to one version, and lets cached ones open without a request.
             self._revision = path.parent.name
+            self._has_cached_weights = any(path.parent.glob("*.safetensors"))
         overrides = _numbers(_parse(options.hf_overrides or "{}", "--hf-overrides"))
         self.config: Config = _without_nulls(_merge(self.json("config.json"), overrides))
         self.dialects = find_dialects(self.config)
@@ -55,23 +66,45 @@ class Checkpoint:
                 try_to_load_from_cache(self.name, name, revision=self._revision), str | None
             ):
                 return None
-            return Path(hf_hub_download(self.name, name, revision=self._revision))
+            return Path(hf_hub_download(self.name, name, revision=self._revision, local_files_only=bool(self._outage)))
         except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
             self.check_hub(name, error)
             return None
         except (OSError, httpx.HTTPError) as error:  # a full disk, or a connection lost on the way
-            raise SetupError(f"Downloading {name} of {self.name} failed: {error}") from None
+            cause = hub.why_unreachable(error) or error
+            raise SetupError(f"Downloading {name} of {self.name} failed: {cause}") from None
 
     def check_hub(self, name: str, error: Exception) -> None:
         """A hub that fails has not said that a file is absent, and a model would start without its optional ones."""
+        if outage := hub.why_unreachable(error):
+            if not self._has_cached_weights:
+                advice = "Check the network, HTTPS_PROXY and HF_ENDPOINT, or give a folder that holds the model."
+                raise SetupError(f"{outage} It was asked for {name} of {self.name}. {advice}") from None
+            logger.warning("%s Going on with the files of %s that are cached.", outage, self.name)
+            self._outage = outage
+        if isinstance(error, errors.GatedRepoError):
+            raise SetupError(f"{self.name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
+        if isinstance(error, errors.RevisionNotFoundError):
+            raise SetupError(f"{self.name} has no --revision {self._revision}.") from None
         for cause in (error, error.__cause__):
-            if isinstance(cause, errors.HfHubHTTPError) and (
-                (code := cause.response.status_code) >= 500 or code == 429
-            ):
+            if not isinstance(cause, errors.HfHubHTTPError):
+                continue
+            code = cause.response.status_code
+            if code >= 500 or code == 429 or (name == "config.json" and code not in (401, 404)):
                 raise SetupError(
-                    f"The hub answered HTTP {code} for {name} of {self.name}. "
+                    f"The hub at {cause.response.url.host} answered HTTP {code} for {name} of {self.name}. "
                     "Try again, or set HF_HUB_OFFLINE=1 if the whole model has been downloaded."
                 ) from None
+
+    def is_local(self, name: str) -> bool:
+        """Whether opening the file needs no download."""
+        if self._folder is not None:
+            return True
+        return isinstance(try_to_load_from_cache(self.name, name, revision=self._revision), str)
+
+    def download(self, names: Collection[str]) -> None:
+        """Fetches these shards together, and once for all the ranks of a host."""
+        hub.download_all(self.name, names, self.is_local, self.file)
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
@@ -84,9 +117,11 @@ class Checkpoint:
             raise SetupError(f"{name} of {self.name} is damaged or cut short: {error}") from None
 
     def file(self, name: str) -> Path:
-        if (path := self.find(name)) is None:
-            raise SetupError(f"{self.name} has no {name}, or it could not be downloaded.")
-        return path
+        if (path := self.find(name)) is not None:
+            return path
+        if self._folder is None and (self._outage or constants.HF_HUB_OFFLINE):
+            raise SetupError(f"{name} of {self.name} is not cached. {self._outage or 'HF_HUB_OFFLINE is set.'}")
+        raise SetupError(f"{self.name} has no {name}.")
 
     def json(self, name: str, *, optional: bool = False) -> Config:
         path = self.find(name) if optional else self.file(name)

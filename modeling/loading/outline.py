@@ -5,6 +5,7 @@ A model built from it on the meta device makes every check of a real load, and l
 
 import math
 import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +14,7 @@ from typing import Any
 
 import httpx
 import torch
-from huggingface_hub import errors, parse_safetensors_file_metadata, try_to_load_from_cache
+from huggingface_hub import errors, parse_safetensors_file_metadata
 from torch import Tensor
 
 from modeling.loading.checkpoint import Checkpoint
@@ -83,6 +84,9 @@ class Outline(Checkpoint):
             self._headers[name] = self._read_header(name)
         return self._headers[name] is not None
 
+    def download(self, names: Collection[str]) -> None:
+        """An outline reads only headers."""
+
     def shard(self, name: str) -> Header:
         if not self.has(name) or (header := self._headers[name]) is None:
             raise SetupError(f"{self.name} has no {name}, or it could not be reached.")
@@ -106,9 +110,7 @@ class Outline(Checkpoint):
         return listing
 
     def _read_header(self, name: str) -> Header | None:
-        if self._folder is None and not isinstance(
-            try_to_load_from_cache(self.name, name, revision=self._revision), str
-        ):
+        if not self.is_local(name):
             try:
                 found = parse_safetensors_file_metadata(self.name, name, revision=self._revision).tensors
             except (OSError, httpx.HTTPError, errors.SafetensorsParsingError) as error:

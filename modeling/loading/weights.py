@@ -114,7 +114,7 @@ class Weights:
 
 
 class FileStore:
-    """Safetensors shards, found through the index. A shard is downloaded when a tensor in it is first wanted."""
+    """Safetensors shards, found through the index. Those not skipped by the first read are downloaded together."""
 
     def __init__(self, checkpoint: Checkpoint, owns: str, folder: str = "", unlisted: str | None = None) -> None:
         """Tensors that match `owns` must all be read. `unlisted` is a shard that the index may leave out."""
@@ -123,6 +123,7 @@ class FileStore:
         # Several stay open, since a weight and its scale may lie in different shards.
         self._shard = lru_cache(maxsize=4)(lambda file: checkpoint.shard(folder + file))
         self._size = cache(lambda file: checkpoint.file(folder + file).stat().st_size)
+        self._download_once = cache(self._download)
         self._mapped_bytes = 0
         self.on_read: Callable[[int], object] = lambda count: None
         self.asked: dict[str, Shape] = {}
@@ -174,6 +175,10 @@ class FileStore:
             named = ", ".join(extra[:5]) + (f" and {len(extra) - 5} more" if len(extra) > 5 else "")
             raise SetupError(f"{self._checkpoint.name} has tensors that its config does not explain: {named}.")
 
+    def _download(self) -> None:
+        parts = {part for name in self.unread for part in self.views[name][0]}
+        self._checkpoint.download({self.folder + self.files[part] for part in parts & self.files.keys()})
+
     def _list(self, file: str) -> dict[str, str]:
         return dict.fromkeys(self._shard(file).keys(), file)
 
@@ -187,6 +192,7 @@ class FileStore:
 
     def _tensor(self, name: str) -> Tensor:
         """A view of a mapped shard: only the pages that are then used are read."""
+        self._download_once()
         parts, make = self.views.get(name, ((name,), None))
         tensors = []
         for part in parts:
