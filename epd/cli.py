@@ -59,10 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         start_logging(name, settings[LogOptions].log_level.upper())
         translation.log()
         os.environ.update(translation.variables)
-        if LinkOptions in settings:
-            from epd.preflight import check_links
+        if LinkOptions in settings and name != "doctor":  # which reports the same faults, and goes on
+            from epd.preflight import check_stage
 
-            check_links(settings)
+            check_stage(settings)
         return command.run(settings)
     except SetupError as error:
         print(f"epd {name}: {error}", file=sys.stderr)

@@ -87,6 +87,12 @@ def _inspect(settings: Settings) -> int:
     return 0
 
 
+def _doctor(settings: Settings) -> int:
+    from epd.doctor.main import run
+
+    return run(settings)
+
+
 def _bench(settings: Settings) -> int:
     from epd.bench.main import run
 
@@ -111,6 +117,7 @@ COMMANDS = {
         (ModelOptions, ParallelLayout, LogOptions),
         _inspect,
     ),
+    "doctor": Command("Check that this machine can serve a model with these flags.", SERVE_OPTIONS, _doctor),
     "bench": Command(
         "Load any OpenAI-compatible server and report its latency and throughput.",
         (ClientOptions, WorkloadOptions, BenchOptions, LogOptions),

@@ -67,16 +67,12 @@ def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
     outline, target = Outline(options), Target.of(options)
     family, sizes, scheme = outline.family, check_layout(outline, layout), Scheme.of(outline.config)
 
-    def build(cut: ParallelLayout, stage: int = 0) -> Decoder:
-        ranks = Ranks(META, Group(0, cut.tp), stage=Group(stage, cut.pp), ep=cut.ep, dp_attention=cut.dp_attention)
-        return load_decoder(outline, ranks, target.dtype)
-
     def part(service: str, name: str, built: object, beside: object = None) -> list[str]:
         held = target.held_bytes((built, beside)) - target.held_bytes(beside)
         listing = outline.take_listing(sizes.num_experts)
-        return [service, name, f"{len(listing.shapes):,}", _size(held), _shards(listing)]
+        return [service, name, f"{len(listing.shapes):,}", size_text(held), _shards(listing)]
 
-    whole = build(ParallelLayout())
+    whole = build_rank(outline, ParallelLayout(), target.dtype)
     parts = [["Service", "Loads", "Tensors", "In memory", "From"], part("llm", "language model", whole)]
     if isinstance(whole, MimoDecoder) and (draft := load_mtp(outline, whole, None)).layers:
         parts.append(part("llm", f"{_count(len(draft.layers), 'MTP layer')}, with --speculative mtp", draft, whole))
@@ -96,10 +92,11 @@ def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
         heading, rows = "--tp", [(tp, ParallelLayout(tp), 0) for tp in sizes.valid_tp(scheme)]
     ranks = [[heading, "Weights", "KV a token", "as FP8", "Windows and state, a request"]]
     for label, cut, stage in rows:
-        model = whole if cut.num_ranks == 1 else build(cut, stage)
+        model = whole if cut.num_ranks == 1 else build_rank(outline, cut, target.dtype, stage)
         outline.stores.clear()
-        growth = [f"{_token_bytes(model.states, dtype)[None]:,} B" for dtype in (target.dtype, FP8)]
-        ranks.append([str(label), _size(target.held_bytes(model)), *growth, _size(_fixed(model.states, target.dtype))])
+        growth = [f"{token_bytes(model.states, dtype)[None]:,} B" for dtype in (target.dtype, FP8)]
+        weights = size_text(target.held_bytes(model))
+        ranks.append([str(label), weights, *growth, size_text(fixed_bytes(model.states, target.dtype))])
 
     packing = "unpacked" if target.on_cpu or target.dtype == torch.float32 else "kept packed"
     checked = "No weight files were read: sizes assume the publisher's layout."
@@ -122,7 +119,14 @@ def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
     return f"{_table(facts)}\n\n{_table(parts)}\n{notes}\n\nEach rank holds, besides its activations:\n{_table(ranks)}"
 
 
-def _token_bytes(states: Sequence[State], dtype: torch.dtype) -> Counter[int | None]:
+def build_rank(outline: Outline, layout: ParallelLayout, dtype: torch.dtype, stage: int = 0) -> Decoder:
+    """The first rank of a stage, on the meta device."""
+    place = Group(stage, layout.pp)
+    ranks = Ranks(META, Group(0, layout.tp), stage=place, ep=layout.ep, dp_attention=layout.dp_attention)
+    return load_decoder(outline, ranks, dtype)
+
+
+def token_bytes(states: Sequence[State], dtype: torch.dtype) -> Counter[int | None]:
     """For each length of window."""
     totals = Counter[int | None]()
     for state in states:
@@ -135,28 +139,30 @@ def _slot_bytes(states: Sequence[State]) -> int:
     return sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState))
 
 
-def _fixed(states: Sequence[State], dtype: torch.dtype) -> int:
-    return _slot_bytes(states) + sum(size * window for window, size in _token_bytes(states, dtype).items() if window)
+def fixed_bytes(states: Sequence[State], dtype: torch.dtype) -> int:
+    return _slot_bytes(states) + sum(size * window for window, size in token_bytes(states, dtype).items() if window)
 
 
 def _describe_states(states: Sequence[State], dtype: torch.dtype) -> Iterator[str]:
     counts = Counter(state.window for state in states if isinstance(state, PagedState))
-    for window, size in _token_bytes(states, dtype).items():
+    for window, size in token_bytes(states, dtype).items():
         layers = _count(counts[window], "sliding layer" if window else "full-attention layer")
         yield f"{size:,} bytes a token, in {layers}" + (f", for the last {window:,} tokens" if window else "")
     if size := _slot_bytes(states):
-        yield f"{_size(size)} a request, in {_count(len(states) - counts.total(), 'recurrent layer')}"
+        yield f"{size_text(size)} a request, in {_count(len(states) - counts.total(), 'recurrent layer')}"
 
 
 def _shards(listing: Listing) -> str:
-    return f"{_count(len(listing.shards), 'shard')}, {_size(sum(listing.shards.values()))}" if listing.shards else ""
+    if not listing.shards:
+        return ""
+    return f"{_count(len(listing.shards), 'shard')}, {size_text(sum(listing.shards.values()))}"
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _size(num_bytes: int) -> str:
+def size_text(num_bytes: int) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if num_bytes >> shift:
             return f"{num_bytes / (1 << shift):,.1f} {unit}"

@@ -20,3 +20,4 @@ class ModelOptions:
         str, "The Whisper model that transcribes for a model with no audio tower; none refuses audio."
     ] = "openai/whisper-base"
     vision_fp8: Annotated[bool, "Run MiMo's vision tower in FP8: faster, and slightly different embeddings."] = False
+    share_gpus: Annotated[bool, "Let ranks share a GPU where there are too few. Slow: for trying a layout."] = False

@@ -123,7 +123,7 @@ def _run(command, model, flags, env, url, http_url, prefix=(), runner=()):
         process = subprocess.Popen(
             [*prefix, sys.executable, *runner, "-m", "epd", command, str(model), *map(str, flags)],
             cwd=ROOT,
-            env=inherited | {"OMP_NUM_THREADS": "1", "TMPDIR": folder} | (env or {}),
+            env=inherited | {"OMP_NUM_THREADS": "1", "TMPDIR": folder, "EPD_SHARE_GPUS": "1"} | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
