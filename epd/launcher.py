@@ -1,6 +1,7 @@
 """`epd serve`: the encoders, any prefill workers and the language service as supervised processes on one machine."""
 
 import logging
+import math
 import os
 import sys
 import tempfile
@@ -138,5 +139,7 @@ def _become_torchrun(settings: Settings) -> NoReturn:
         f"--master-port={hosts.master_port}",
     ]
     environment |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}  # as for a `Child`
+    grace_seconds = math.ceil(settings[ApiOptions].drain_timeout + _EXIT_SECONDS)
+    environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(grace_seconds))  # or torchrun kills after 30
     command = [sys.executable, "-m", "torch.distributed.run", *torchrun, "--module", "epd", *arguments]
     os.execve(sys.executable, command, environment)

@@ -1,4 +1,5 @@
 import base64
+import os
 import re
 import signal
 import time
@@ -6,6 +7,9 @@ import time
 import psutil
 import pytest
 
+from epd.cli import main
+from epd.launcher import command_line
+from modeling.options import ModelOptions
 from tests import servers
 from tests.paths import MEDIA, MIMO_CHECKPOINT
 
@@ -84,3 +88,23 @@ def test_sigterm_while_starting_ends_every_process(victim, status):
         assert server.process.wait(60) == status
         assert_all_end(processes)
         assert "Ready" not in server.log
+
+
+def test_stages_inherit_every_variable_but_the_settings(monkeypatch):
+    monkeypatch.setenv("EPD_KERNELS", "torch")
+    monkeypatch.setenv("EPD_DTYPE", "bfloat16")
+    _, environment = command_line("encoder", [ModelOptions()])
+    assert environment["EPD_KERNELS"] == "torch"
+    assert "EPD_DTYPE" not in environment
+
+
+def test_with_several_hosts_it_becomes_torchrun_and_leaves_time_for_the_drain(monkeypatch):
+    def execve(_, command, environment):
+        raise SystemExit(command, environment)
+
+    monkeypatch.setattr(os, "execve", execve)
+    with pytest.raises(SystemExit) as started:
+        main(["serve", "m", "--device=cpu", "--tp=8", "--nnodes=2", "--node-rank=1", "--drain-timeout=300"])
+    command, environment = started.value.args
+    assert {"torch.distributed.run", "--nproc-per-node=4", "--node-rank=1", "--drain-timeout=300.0"} <= set(command)
+    assert int(environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) > 300
