@@ -1,6 +1,7 @@
 """`epd llm`: the language service behind HTTP."""
 
 import asyncio
+import gc
 import logging
 import socket
 import ssl
@@ -69,6 +70,7 @@ async def serve_http(api: ApiOptions, listener: socket.socket, stage: Stage) -> 
         **_tls_settings(api),
     )
     server = _Server(config, stage.service, api.drain_timeout)
+    gc.freeze()  # a full collection of the imported modules would stall every stream
     address = f"unix:{api.uds}" if api.uds else f"{api.scheme}://{api.host}:{api.port}/v1"
     log.info("Serving %s at %s", stage.service.checkpoint.name, address)
     return await stage.supervise(server.serve([listener]), partial(setattr, server, "should_exit", True))

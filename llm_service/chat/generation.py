@@ -18,6 +18,7 @@ from processors.layout import Prompt
 from processors.text.tokenizer import Tokenizer
 from protocol.generation import Sampling
 
+_MAX_PREFILLING = 16  # of a request's prompts at once, so that a newcomer never waits behind hundreds
 _MAX_UNREAD_DELTAS = 256  # beyond these, outputs wait in the service, which then pauses their choices
 
 
@@ -139,7 +140,7 @@ class Generation:
     async def _merge(self) -> AsyncGenerator[Delta, None]:
         deltas = asyncio.Queue[Delta | Exception](_MAX_UNREAD_DELTAS)
         ready = asyncio.Queue[Choice]()
-        for leader in self.leaders:
+        for leader in self.leaders[:_MAX_PREFILLING]:
             ready.put_nowait(leader)
         tasks = [asyncio.create_task(self._use_own_place(ready, deltas))]
         tasks.append(asyncio.create_task(self._use_spare_places(ready, deltas, tasks)))
@@ -176,9 +177,7 @@ class Generation:
     async def _pump(
         self, choice: Choice, ready: asyncio.Queue[Choice], deltas: asyncio.Queue[Delta | Exception]
     ) -> None:
-        """The other choices of a prompt are ready once it is prefilled, and so find it in the prefix cache."""
-        n = self._body.n
-        followers = self.choices[choice.index + 1 : choice.index + n] if choice.index % n == 0 else []
+        followers = self._followers(choice)
         try:
             async with aclosing(self._run(choice)) as own_deltas:
                 async for delta in own_deltas:
@@ -187,6 +186,14 @@ class Generation:
                     await deltas.put(delta)
         except Exception as error:
             await deltas.put(error)
+
+    def _followers(self, choice: Choice) -> list[Choice]:
+        """Ready once it is prefilled: its prompt's other choices, which find that cached, and one more prompt."""
+        number, place = divmod(choice.index, self._body.n)
+        if place:
+            return []
+        others = self.choices[choice.index + 1 : choice.index + self._body.n]
+        return others + self.leaders[number + _MAX_PREFILLING :][:1]
 
 
 def _reseeded(sampling: Sampling, place: int) -> Sampling:

@@ -1,5 +1,6 @@
 """One rank's process. The front starts it, with a socket to talk over and its place in the environment."""
 
+import gc
 import logging
 import os
 import queue
@@ -55,6 +56,7 @@ def main(connection: socket.socket) -> int:
         from modeling.kernels.cpu import compiled  # numba is slow to import
 
         compiled.install(choose_dtype(launch.model.dtype, ranks.device), int8=launch.engine.quantization == "int8")
+    gc.freeze()  # a full collection of the imported modules would stall a step
     heartbeat.has_loaded.set()
     row_width = model.sizes.hidden * (1 + model.num_deepstack_levels)
     front.send(msgspec.structs.replace(built.ready, row_width=row_width))

@@ -1,5 +1,6 @@
 """Chat messages and the planned layouts of their media, to the token ids and spans of a prompt."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -11,7 +12,7 @@ from processors.base import Processor
 from processors.layout import Layout, Prompt, Rows, Work, rotary_positions
 from processors.text.dialects import PLAIN, Conversation, adapt, parts_of
 from processors.text.template import ChatTemplate, Message
-from processors.text.tokenizer import BREAK, any_of, load_tokenizer
+from processors.text.tokenizer import BREAK, any_of, load_tokenizer, matches
 from protocol.errors import RequestError
 from protocol.generation import Span
 from protocol.units import Modality
@@ -162,7 +163,9 @@ class _Guard:
 
     def __init__(self, reserved: Iterable[str]) -> None:
         reserved = sorted(reserved)
-        self._whole = re.compile("|".join(f"{re.escape(s[0])}(?={re.escape(s[1:])})" for s in reserved) or "(?!)")
+        rests = {first: [text[1:] for text in group] for first, group in groupby(reserved, key=lambda text: text[0])}
+        starts = (f"{re.escape(first)}(?={any_of(texts)})" for first, texts in rests.items())
+        self._start = re.compile("|".join(starts) or "(?!)")  # the first character of a reserved string
         self._heads = {text[:end] for text in reserved for end in range(1, len(text))}
         self._longest = max(map(len, reserved), default=0)
         # Some templates write a tool schema's keys between angle brackets.
@@ -175,9 +178,18 @@ class _Guard:
             return [self(item) for item in value]
         if not isinstance(value, str):
             return value
-        text = self._whole.sub(rf"\g<0>{BREAK}", value)
+        text = self._broken(value)
         end = len(text.rstrip())  # a template may trim the text before it joins the next one on
         for start in reversed(range(max(0, end - self._longest), end)):
             if text[start:end].replace(BREAK, "") in self._heads:
-                text, end = text[: start + 1] + BREAK + text[start + 1 :], end + 1
+                text = text[: start + 1] + BREAK + text[start + 1 :]
+                end += 1
         return BREAK + text if text.startswith(self._cores) else text
+
+    def _broken(self, text: str) -> str:
+        broken = io.StringIO(newline="")
+        position = 0
+        for found in matches(self._start, text, self._longest):
+            broken.write(text[position : found.end()] + BREAK)
+            position = found.end()
+        return broken.getvalue() + text[position:] if position else text

@@ -6,6 +6,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain, groupby
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from protocol.errors import SetupError
 BREAK = "\ud800"
 
 _REASONING_TAGS = ("<think>", "</think>")
+_WINDOW_CHARACTERS = 1 << 16
 
 # The tokenizers library takes about 100 bytes a character, so a long text goes to it in pieces. Every split expression
 # ends a word where a letter or digit meets one of these marks, so a cut there changes no token.
@@ -41,7 +44,31 @@ _KIMI_NUM_ADDED, _KIMI_PIECE, _KIMI_RUN = 256, 400_000, 25_000
 
 def any_of(strings: Iterable[str]) -> str:
     """A regular expression for the longest of `strings` that matches."""
-    return "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"
+    ordered = sorted(set(strings))
+    return _branches(ordered) if ordered else "(?!)"
+
+
+def _branches(strings: list[str]) -> str:
+    """Written as a tree, since hundreds of control tokens may begin alike, and `re` would try each in turn."""
+    if len(strings) < 2:
+        return "".join(map(re.escape, strings))
+    if shared := commonprefix(strings):  # noqa: RUF071  (these are not paths)
+        return f"{re.escape(shared)}(?:{_branches([string.removeprefix(shared) for string in strings])})"
+    groups = [list(group) for _, group in groupby(strings, key=lambda string: string[:1])]
+    return "|".join(map(_branches, reversed(groups)))  # so the empty string comes last
+
+
+def matches(pattern: re.Pattern[str], text: str, longest: int) -> Iterator[re.Match[str]]:
+    """Like `finditer`, but a window at a time: a search keeps every other thread waiting until it returns."""
+    position = 0
+    while position < len(text):
+        stop = position + _WINDOW_CHARACTERS
+        for found in pattern.finditer(text, position, stop + longest):
+            if found.start() >= stop:
+                break
+            position = found.end()
+            yield found
+        position = max(position, stop)
 
 
 class Tokenizer(ABC):
@@ -63,7 +90,8 @@ class Tokenizer(ABC):
         self.special_ids = frozenset(token["id"] for token in tagless if token.get("special"))  # left out of answers
         controls = [t for t in tagless if t.get("special") or re.fullmatch(r"<\|.+\|>", t["content"])]
         self.controls: dict[str, int] = {token["content"]: token["id"] for token in controls}
-        self._control = re.compile(f"({any_of(self.controls)})")
+        self._control = re.compile(any_of(self.controls))
+        self._longest_control = max(map(len, self.controls), default=0)
         self._strips_left = {token["content"] for token in controls if token.get("lstrip")}
         self._strips_right = {token["content"] for token in controls if token.get("rstrip")}
 
@@ -88,14 +116,21 @@ class Tokenizer(ABC):
         return token_ids
 
     def _encode_pieces(self, text: str) -> Iterator[list[int]]:
-        parts = ["", *self._control.split(text), ""]  # control tokens at the even places, text at the odd ones
-        for before, plain, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
-            plain = plain.lstrip() if before in self._strips_right else plain
-            plain = plain.rstrip() if after in self._strips_left else plain
+        before = ""
+        start = 0
+        for found in chain(matches(self._control, text, self._longest_control), [None]):
+            after = found[0] if found else ""
+            plain = text[start : found.start() if found else None]
+            if before in self._strips_right:
+                plain = plain.lstrip()
+            if after in self._strips_left:
+                plain = plain.rstrip()
             if plain:
                 yield from self._encode_plain(plain.replace(BREAK, ""))
-            if after:
+            if found:
                 yield [self.controls[after]]
+                before = after
+                start = found.end()
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
