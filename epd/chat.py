@@ -1,11 +1,13 @@
 """`epd chat`: one question about some files. The answer streams to stdout, and everything else goes to stderr."""
 
 import base64
+import io
 import json
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import httpx
 
 from epd.options import ChatOptions, ClientOptions
-from processors.media.kinds import find_kind
+from processors.media.kinds import Kind, find_kind
 from protocol.errors import SetupError
 from protocol.units import MediaError, Modality
 
@@ -21,6 +23,17 @@ Json = dict[str, Any]
 
 _SLICE = 3 << 14  # a multiple of three needs no padding
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+
+
+@dataclass
+class File:
+    kind: Kind
+    data: bytes
+    id: str | None = None  # once it is uploaded
+
+
+class _FileGone(Exception):
+    pass
 
 
 def run(target: ClientOptions, options: ChatOptions) -> int:
@@ -34,10 +47,7 @@ def run(target: ClientOptions, options: ChatOptions) -> int:
         # Encoding a long video can take minutes, in which nothing is sent.
         with httpx.Client(base_url=f"{url}/v1", headers=headers, timeout=httpx.Timeout(None, connect=10)) as client:
             fields["model"] = target.served_model_name or _check(client.get("models")).json()["data"][0]["id"]
-            body = partial(_body, fields, options.question, files)
-            stated = {"Content-Type": "application/json", "Content-Length": str(sum(map(len, body())))}
-            with client.stream("POST", "chat/completions", content=body(), headers=stated) as response:
-                _show(_deltas(_check(response, options.files)))
+            _ask(client, fields, options, files)
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, httpx.UnsupportedProtocol):
         raise SetupError(f"No server answers at {url}. Start one with `epd serve`, or give its --url.") from None
     except httpx.TransportError:
@@ -56,22 +66,61 @@ def kind_of(data: bytes) -> Modality:
     return "image" if kind == "document" else kind
 
 
-def _read(file: str) -> tuple[Modality, bytes]:
+def _read(file: str) -> File:
     try:
-        kind = kind_of(data := Path(file).read_bytes())
+        data = Path(file).read_bytes()
+        kind = find_kind(data)
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror}.") from None
-    except MediaError:
-        raise SetupError(f"{file} is not an image, a video or a recording, or it is cut short.") from None
-    return kind, data
+    except MediaError as error:
+        reason = str(error)
+        named = reason.replace("The file", file, 1) if reason.startswith("The file") else f"{file}: {reason}"
+        raise SetupError(named) from None
+    return File(kind, data)
 
 
-def _body(fields: Json, question: str, files: list[tuple[Modality, bytes]]) -> Iterator[bytes]:
+def _ask(client: httpx.Client, fields: Json, options: ChatOptions, files: list[File]) -> None:
+    """The server encodes each file while the next is uploaded. Where it keeps none, they go with the question."""
+    try:
+        for file in files:
+            file.id = _upload(client, file)
+        try:
+            _stream(client, fields, options, files)
+        except _FileGone:  # a router has sent the question to another replica
+            _stream(client, fields, options, [File(file.kind, file.data) for file in files])
+    finally:
+        for file in files:
+            if file.id:
+                with suppress(httpx.HTTPError):  # it expires anyway
+                    client.delete(f"files/{file.id}", timeout=10)
+
+
+def _upload(client: httpx.Client, file: File) -> str | None:
+    with suppress(httpx.TransportError, ValueError, LookupError):
+        response = client.post("files", data={"purpose": "user_data"}, files={"file": io.BytesIO(file.data)})
+        return response.json()["id"]
+    return None
+
+
+def _stream(client: httpx.Client, fields: Json, options: ChatOptions, files: list[File]) -> None:
+    body = partial(_body, fields, options.question or "", files)
+    stated = {"Content-Type": "application/json", "Content-Length": str(sum(map(len, body())))}
+    with client.stream("POST", "chat/completions", content=body(), headers=stated) as response:
+        if response.status_code == 404 and any(file.id for file in files):
+            raise _FileGone
+        _show(_deltas(_check(response, options.files)))
+
+
+def _body(fields: Json, question: str, files: list[File]) -> Iterator[bytes]:
     """In pieces, so that a long video is not held three more times as text."""
     yield json.dumps(fields)[:-1].encode() + b', "messages": [{"role": "user", "content": ['
-    for kind, data in files:
-        yield f'{{"type": "{kind}_url", "{kind}_url": {{"url": "data:application/octet-stream;base64,'.encode()
-        yield from (base64.b64encode(data[start : start + _SLICE]) for start in range(0, len(data), _SLICE))
+    for file in files:
+        if file.id:
+            yield json.dumps({"type": "file", "file": {"file_id": file.id}}).encode() + b", "
+            continue
+        part, key = ("file", "file_data") if file.kind == "document" else (f"{file.kind}_url", "url")
+        yield f'{{"type": "{part}", "{part}": {{"{key}": "data:application/octet-stream;base64,'.encode()
+        yield from (base64.b64encode(file.data[start : start + _SLICE]) for start in range(0, len(file.data), _SLICE))
         yield b'"}}, '
     yield json.dumps({"type": "text", "text": question}).encode() + b"]}]}"
 

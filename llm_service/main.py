@@ -6,6 +6,7 @@ import logging
 import socket
 import ssl
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from llm_service.api.app import create_app
 from llm_service.api.connection import Connection
 from llm_service.api.options import ApiOptions
 from llm_service.api.settings import read_settings
+from llm_service.front.scratch import scratch_folder
 from llm_service.front.service import LanguageService
 from llm_service.hub.supervisor import serve_fronts
 from llm_service.parallel.hosts import torchrun_rank
@@ -36,6 +38,8 @@ def run(options: StageOptions, api: ApiOptions) -> int:
             if api.uds:
                 stack.callback(Path(api.uds).unlink, missing_ok=True)
         if api.api_server_count > 1:
+            if not api.file_cache_dir:  # an upload and its question may reach different processes
+                api = replace(api, file_cache_dir=str(stack.enter_context(scratch_folder())))
             return run_backend(options, partial(serve_fronts, options, api, listener), api.drain_timeout)
         return run_stage(options, partial(serve_http, api, listener), api.drain_timeout)
 

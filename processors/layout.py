@@ -29,7 +29,7 @@ class Rows:
     grid: Grid | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Layout:
     """What replaces one content part's marker in the rendered prompt.
 

@@ -15,6 +15,7 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 
 from tests import servers
 from tests.paths import MEDIA, SMOLVLM
+from tests.processors.media.documents import make_pdf
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -41,6 +42,30 @@ def ask(server, kind, file, question, **details):
 
 def test_a_photo(server):
     assert "cat" in ask(server, "image", "photos/cat.jpg", "What animal is this?").choices[0].message.content.lower()
+
+
+def test_an_uploaded_pdf_is_encoded_ahead_and_its_second_page_is_read(server):
+    pdf = make_pdf(["The train leaves at nine.", "The password is TULIP."], size=(256, 256))
+    num_before = server.metric("epd_pool_units_total", where="remote")
+    file = server.client.files.create(file=("notes.pdf", pdf), purpose="user_data")
+    server.wait_until(lambda: server.metric("epd_pool_units_total", where="remote") == num_before + 2)
+    content = [{"type": "file", "file": {"file_id": file.id}}, {"type": "text", "text": "What is the password?"}]
+    settings = {"model": server.model, "messages": [{"role": "user", "content": content}], "temperature": 0}
+    response = server.client.chat.completions.create(max_tokens=16, **settings)
+    assert "tulip" in response.choices[0].message.content.lower()
+    assert response.epd["units"] == {"remote": 0, "local": 0, "cached": 2, "skipped": 0}
+
+
+def test_another_salt_finds_nothing_cached(server):
+    url = "data:;base64," + base64.b64encode((MEDIA / "twin_red.png").read_bytes()).decode()
+
+    def units(salt, text):
+        content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
+        settings = {"model": server.model, "max_tokens": 1, "extra_body": {"cache_salt": salt}}
+        response = server.client.chat.completions.create(messages=[{"role": "user", "content": content}], **settings)
+        return [origin for origin, count in response.epd["units"].items() if count]
+
+    assert [units("a", "One."), units("a", "Two."), units("b", "One.")] == [["remote"], ["cached"], ["remote"]]
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from llm_service.api.decoding import Json
 from llm_service.api.door import Door
 from llm_service.api.errors import ApiError
+from llm_service.api.files import FileRoutes
 from llm_service.api.gate import Gate
 from llm_service.api.generating import GeneratingRoutes
 from llm_service.api.openapi import describe
@@ -30,6 +31,7 @@ def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     door = Door(options, service.checkpoint.name)
     generating = GeneratingRoutes(chats, door, service.max_model_len)
     speech = TranscriptionRoutes(chats, door, service.checkpoint.options.speech_to_text)
+    files = FileRoutes(chats.uploads, door)
     status = _StatusRoutes(service, door)
 
     @asynccontextmanager
@@ -45,6 +47,11 @@ def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     app.post("/v1/messages")(generating.message)
     app.post("/v1/messages/count_tokens")(generating.count_message_tokens)
     app.post("/v1/audio/transcriptions")(speech.transcription)
+    app.post("/v1/files")(files.upload)
+    app.get("/v1/files")(files.files)
+    app.get("/v1/files/{file_id}")(files.file)
+    app.get("/v1/files/{file_id}/content")(files.content)
+    app.delete("/v1/files/{file_id}")(files.delete)
     app.post("/tokenize")(generating.tokenize)
     app.post("/detokenize")(generating.detokenize)
     app.post("/v1/tokenize", include_in_schema=False)(generating.tokenize)  # where SGLang has these two

@@ -3,14 +3,18 @@
 import asyncio
 import hmac
 from collections.abc import Callable
+from contextlib import aclosing
 from typing import TypeVar
 
 from fastapi import Request
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
 
 from llm_service.api.decoding import Json, decode
 from llm_service.api.errors import ApiError
-from llm_service.api.exchange import read_body
+from llm_service.api.exchange import limited, read_body
 from llm_service.api.options import ApiOptions
+from protocol.errors import RequestError
 
 T = TypeVar("T")
 
@@ -34,6 +38,16 @@ class Door:
             return interpret(fields)
 
         return await asyncio.to_thread(parse) if len(data) > _LARGE_BODY else parse()
+
+    async def read_form(self, request: Request) -> FormData:
+        """A form with one file, which the caller closes."""
+        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            raise RequestError("This route takes multipart/form-data, with the file in a field named file.", "file")
+        async with aclosing(limited(request, self.options.max_body_bytes)) as pieces:
+            try:
+                return await MultiPartParser(request.headers, pieces, max_files=1, max_fields=64).parse()
+            except (MultiPartException, ValueError) as error:
+                raise RequestError(f"The form cannot be read: {error}") from None
 
     def check_key(self, request: Request) -> None:
         """OpenAI's clients send it as a bearer token, and Anthropic's in `x-api-key`."""

@@ -8,6 +8,7 @@ import msgspec
 from fastapi import Response
 
 from llm_service.chat.errors import ContextOverflow, GenerationFailed
+from llm_service.front.files import FileGone
 from protocol.errors import Expired, Overloaded, RequestError, Unavailable
 from protocol.units import MediaError
 
@@ -53,6 +54,8 @@ def explain(error: Exception, request_id: str = "A request") -> ApiError:
             return error
         case ContextOverflow():
             return ApiError(400, str(error), error.param, "context_length_exceeded")
+        case FileGone():
+            return ApiError(404, str(error), error.param, "file_not_found")
         case GenerationFailed():
             return ApiError(500, str(error))
         case RequestError():

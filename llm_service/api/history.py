@@ -8,9 +8,10 @@ from protocol.errors import RequestError
 
 # Clients keep notes of their own in messages, so unknown fields pass there. These would change the answer elsewhere.
 _UNSUPPORTED = ("audio", "images", "tools")
-_PART_BOOKKEEPING = ("cache_control", "uuid", "modalities", "prompt_cache_breakpoint")
+_PART_BOOKKEEPING = ("cache_control", "modalities", "prompt_cache_breakpoint")
 _LINK_OPTIONS = ("fps", "max_frames", "min_pixels", "max_pixels")  # SGLang has these beside the URL
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # by the part's type
+_DATA_KEYS = {"image_url": "url", "video_url": "url", "audio_url": "url", "input_audio": "data", "file": "file_data"}
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
@@ -54,6 +55,10 @@ def _tidy_part(part: Any) -> Any:
         return part
     if kind in _TEXT_KEYS:
         return {"type": "text", "text": part.get(_TEXT_KEYS[kind])}
+    if part.get("uuid") and kind in _DATA_KEYS:  # its data may be left out, or null at either level
+        link = part.get(kind) or {}
+        if isinstance(link, dict):
+            part[kind] = {_DATA_KEYS[kind]: ""} | without_nulls(link)
     if isinstance(link := part.get(kind), dict):
         link.pop("content_hash", None)
         part = {name: link.pop(name) for name in _LINK_OPTIONS if name in link} | part

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from llm_service.api.decoding import Json
 from llm_service.api.fields import BOOKKEEPING, EXPANDED, NEUTRAL, RENAMED
+from llm_service.api.files import UploadForm
 from llm_service.api.generating import DetokenizeBody
 from llm_service.api.messages.request import MessagesBody
 from llm_service.api.responses.request import ResponsesBody
@@ -154,10 +155,31 @@ class Transcription(Struct):
     text: str
 
 
+class FileObject(Struct, tag_field="object", tag="file"):
+    id: str
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: str
+    status: Literal["processed", "error"]
+    status_details: str | None
+
+
+class FileList(Struct, tag_field="object", tag="list"):
+    data: list[FileObject]
+    has_more: bool
+
+
+class DeletedFile(Struct, tag_field="object", tag="file"):
+    id: str
+    deleted: bool
+
+
 _FAILURES = {
     400: "The request cannot be served as written.",
     401: "The API key is missing or wrong.",
-    404: "No such model is served.",
+    404: "No such model or file is here.",
     408: "The body stopped arriving.",
     413: "The body is too large.",
     429: "The server is full.",
@@ -178,11 +200,19 @@ _ROUTES: dict[str, tuple[type | None, type]] = {
     "/v1/models": (None, Models),
     "/v1/models/{name}": (None, Model),
 }
+_FILE_ROUTES: dict[tuple[str, str], type | None] = {
+    ("/v1/files", "post"): FileObject,
+    ("/v1/files", "get"): FileList,
+    ("/v1/files/{file_id}", "get"): FileObject,
+    ("/v1/files/{file_id}", "delete"): DeletedFile,
+    ("/v1/files/{file_id}/content", "get"): None,
+}
 _EVENTS = {"text/event-stream": {"schema": {"description": "With `stream`: the protocol's events."}}}
 
 
 def describe(document: Json, has_key: bool) -> None:
     kinds = [kind for pair in _ROUTES.values() for kind in pair if kind] + [ErrorReply, MessagesError]
+    kinds += [UploadForm, *filter(None, _FILE_ROUTES.values())]
     _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     document["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     for path, (body, reply) in _ROUTES.items():
@@ -197,11 +227,25 @@ def describe(document: Json, has_key: bool) -> None:
             operation["requestBody"] = {"required": True, "content": _form(schemas[body.__name__])}
         elif body:
             operation["requestBody"] = {"required": True, "content": _json(body)}
+    _describe_files(document, has_key)
     for body in (ChatRequest, CompletionRequest):
         _widen(schemas[body.__name__])
     for path in ("/health", "/ready"):
         document["paths"][path]["get"]["responses"] |= _failures([503], ErrorReply)
     document["paths"]["/metrics"]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
+
+
+def _describe_files(document: Json, has_key: bool) -> None:
+    for (path, method), reply in _FILE_ROUTES.items():
+        operation = document["paths"][path][method]
+        answer = {"description": "The answer.", "content": _json(reply) if reply else {"application/octet-stream": {}}}
+        failures = _FAILURES if method == "post" else (400, 401, 404)
+        operation["responses"] = {"200": answer} | _failures(failures, ErrorReply)
+        if has_key:
+            operation["security"] = [{"key": []}]
+        if method == "post":
+            form = _form(document["components"]["schemas"][UploadForm.__name__])
+            operation["requestBody"] = {"required": True, "content": form}
 
 
 def _widen(schema: Json) -> None:

@@ -1,5 +1,6 @@
 """Settings of the HTTP API."""
 
+import os
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,8 +69,15 @@ class ApiOptions:
     ssl_ciphers: Annotated[str | None, "OpenSSL's list of ciphers for TLS 1.2."] = None
 
     api_server_count: Annotated[int, "Processes that serve the API, on one port and over one engine."] = 1
+    file_cache_bytes: Annotated[int, "The disk space for uploaded files. The least recently used make room."] = 4 << 30
+    file_expiry_seconds: Annotated[float, "The longest that an uploaded file is kept."] = 86_400.0
+    file_cache_dir: Annotated[str | None, "A folder where uploads outlast the server. Default: a temporary one."] = None
 
     def __post_init__(self) -> None:
+        if self.file_cache_bytes < 0 or not 0 < self.file_expiry_seconds < 2**31:
+            raise SetupError("--file-cache-bytes must be 0 or more, and --file-expiry-seconds above 0 and finite.")
+        if self.file_cache_dir and not os.path.isdir(self.file_cache_dir):
+            raise SetupError(f"--file-cache-dir {self.file_cache_dir} is not a folder. Create it, or name another.")
         for name in _JSON_OPTIONS:
             self.json(name)
         if self.api_server_count < 1:

@@ -22,6 +22,7 @@ from protocol.generation import Logprob
 
 _MANY_SCORES = 2000  # in one choice, which is then written off the event loop
 _writer = ThreadPoolExecutor(1, "reply")  # one, since each would take the interpreter from the event loop in turn
+_TOLD_EARLY = ("transcripts", "notes")
 
 
 class Reply(ABC):
@@ -74,6 +75,8 @@ class Reply(ABC):
                     chunk = {**head, "choices": [self._choice(delta)]}
                 else:
                     opening = {} if self._offsets else await self._opening(delta.choice)
+                    if not self._offsets:  # known already, and of use to a client that may not stay for the end
+                        opening |= {name: told for name, told in self._epd().items() if name in _TOLD_EARLY}
                     chunk = {**head, "choices": [await self._write(delta)], **opening}
                 num_unfinished -= delta.finish_reason is not None
                 if options.include_usage and options.continuous_usage_stats:

@@ -24,6 +24,9 @@ def read_settings(options: ApiOptions) -> ChatSettings:
         template_variables=options.json("default_chat_template_kwargs"),
         reads_generation_config=options.generation_config == "auto",
         generation_config=_generation_config(options),
+        file_cache_bytes=options.file_cache_bytes,
+        file_expiry_seconds=options.file_expiry_seconds,
+        file_cache_dir=options.file_cache_dir,
     )
 
 

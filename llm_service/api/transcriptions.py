@@ -7,12 +7,11 @@ from typing import Annotated, Literal
 from fastapi import Request, Response
 from msgspec import Meta, Struct
 from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from llm_service.api.decoding import Json, convert
 from llm_service.api.door import Door
 from llm_service.api.errors import ApiError
-from llm_service.api.exchange import Exchange, limited
+from llm_service.api.exchange import Exchange
 from llm_service.api.fields import unsupported
 from llm_service.api.visit import Answer, visit_of
 from llm_service.chat.service import ChatService, Segment
@@ -47,7 +46,7 @@ class TranscriptionRoutes:
 
     async def transcription(self, request: Request) -> Response:
         self._door.check_key(request)
-        form = await self._read_form(request)
+        form = await self._door.read_form(request)
         try:
             fields, ignored = self._read_fields(form)
             if not isinstance(file := form.get("file"), UploadFile):
@@ -68,15 +67,6 @@ class TranscriptionRoutes:
             return Response(await transcript.plain(), media_type="text/plain")
 
         return Exchange(prepare, fields.stream)
-
-    async def _read_form(self, request: Request) -> FormData:
-        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise RequestError("This route takes multipart/form-data, with the recording in file.", "file")
-        async with aclosing(limited(request, self._door.options.max_body_bytes)) as pieces:
-            try:
-                return await MultiPartParser(request.headers, pieces, max_files=1, max_fields=64).parse()
-            except (MultiPartException, ValueError) as error:
-                raise RequestError(f"The form cannot be read: {error}") from None
 
     def _read_fields(self, form: FormData) -> tuple[TranscriptionForm, list[str]]:
         given = {}

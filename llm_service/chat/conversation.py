@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from processors.options import Alpha
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Uuid = Annotated[str, Meta(max_length=1024)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1000)]
 FrameCount = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is all
 
@@ -39,24 +40,53 @@ class TextPart(Struct, tag="text"):
     text: str
 
 
-class ImagePart(ProcessorKwargs, tag="image_url"):
+class MediaPart(ProcessorKwargs, kw_only=True):
+    uuid: Uuid | None = None  # the client's name for the data. With no data, the part means what was sent under it
+
+
+class ImagePart(MediaPart, tag="image_url"):
     image_url: Link | str
 
 
-class VideoPart(ProcessorKwargs, tag="video_url"):
+class VideoPart(MediaPart, tag="video_url"):
     video_url: Link | str
 
 
-class FramesPart(ProcessorKwargs, tag="video"):
+class FramesPart(MediaPart, tag="video"):
     video: str | Annotated[list[str], Meta(min_length=1)]  # the URL of each frame, or of a whole video
 
 
 class AudioPart(Struct, tag="audio_url", forbid_unknown_fields=True):
     audio_url: Link | str
+    uuid: Uuid | None = None
 
 
 class RecordingPart(Struct, tag="input_audio", forbid_unknown_fields=True):
     input_audio: Recording
+    uuid: Uuid | None = None
+
+
+class File(Struct, forbid_unknown_fields=True):
+    """A PDF, an image, a video or a recording: the bytes tell which."""
+
+    file_id: str | None = None
+    file_data: str | None = None  # base64, or a data URL
+    file_url: str | None = None
+    filename: str | None = None  # not read, nor is `format`
+    format: str | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class FilePart(MediaPart, tag="file"):
+    file: File
+
+    def __post_init__(self) -> None:
+        num_given = sum(map(bool, (self.file.file_id, self.file.file_data, self.file.file_url)))
+        if num_given > 1 or not (num_given or self.uuid):
+            raise ValueError("A file takes one of file_id, file_data and file_url")
+
+
+Part = TextPart | ImagePart | VideoPart | FramesPart | AudioPart | RecordingPart | FilePart
 
 
 class Function(Struct, omit_defaults=True):
@@ -94,7 +124,7 @@ class ToolCall(Struct, tag="function"):
 
 class ChatMessage(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | ImagePart | VideoPart | FramesPart | AudioPart | RecordingPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # another name for the same

@@ -11,6 +11,7 @@ from llm_service.chat.prompts import Prompts
 from llm_service.chat.request import ChatRequest, CompletionRequest, Request
 from llm_service.chat.sampling import SamplingRules
 from llm_service.chat.settings import ChatSettings
+from llm_service.chat.uploads import Uploads
 from llm_service.front.service import LanguageService
 from llm_service.front.tally import Tally
 from processors.layout import Prompt
@@ -39,10 +40,12 @@ class ChatService:
         self._service = service
         self._prompts = Prompts(service, max_media_parts, settings)
         self.tokenizer = self._prompts.tokenizer
+        self.uploads = Uploads(service, self._prompts.media)
         self.rules = SamplingRules(service, self.tokenizer.stop_token_ids, settings)
         self._spare_places = asyncio.Semaphore(service.admission.max_requests)
 
     async def close(self) -> None:
+        self.uploads.close()
         await self._prompts.close()
 
     async def chat(self, request_id: str, body: ChatRequest) -> Generation:

@@ -14,3 +14,6 @@ class ChatSettings:
     template_variables: dict[str, Any] = field(default_factory=dict)
     reads_generation_config: bool = True  # the checkpoint's
     generation_config: dict[str, Any] = field(default_factory=dict)  # over the checkpoint's
+    file_cache_bytes: int = 4 << 30
+    file_expiry_seconds: float = 86_400
+    file_cache_dir: str | None = None

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from llm_service.engine.options import EngineOptions
 from llm_service.front.admission import Admission
+from llm_service.front.ahead import Ahead
 from llm_service.front.encoders.pool import Encoders
 from llm_service.front.generation import Export as Export
 from llm_service.front.generation import Generation
@@ -69,6 +70,7 @@ class LanguageService:
         self._send = send
         self._pool = pool
         self._generations: dict[str, Generation] = {}
+        self.ahead = Ahead(pool, is_generating=lambda: bool(self._generations))
         self._metrics = Metrics(registry, lambda: (self.admission.num_requests, self.admission.num_bytes))
         self._failure: str | None = None
 
@@ -213,7 +215,8 @@ class LanguageService:
 
     async def _encode(self, request_id: str, work: Work, tally: Tally) -> memoryview:
         try:
-            answer = await self._pool.encode(work, request_id)
+            with self.ahead.giving_way():
+                answer = await self._pool.encode(work, request_id)
         except MediaError as error:
             raise RequestError(f"{work.part}: {error}", work.part) from None
         tally.count(work.unit.key, answer.origin)

@@ -74,7 +74,7 @@ class _Chunks(PngImagePlugin.PngStream):
         assert self.fp is not None
         data = self.fp.read(length)
         if cid == b"cICP" and len(data) == 4:
-            self.im_info["nclx_profile"] = _colour_codes(data[0], data[1])  # type: ignore[assignment]
+            self.im_info["nclx_profile"] = _colour_codes(data[0], data[1])
         if cid == b"iCCP":
             with suppress(zlib.error):
                 deflated = data.partition(b"\0")[2][1:]

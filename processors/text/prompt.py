@@ -23,6 +23,7 @@ PART_MODALITIES: dict[str, Modality] = {
     "video": "video",  # a list of frames
     "audio_url": "audio",
     "input_audio": "audio",
+    "file": "image",  # until its bytes have said what it is
 }
 _CUT = "\ud801"  # marks where a continued turn ends. Like `BREAK`, it cannot stand in a client's text
 

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+import epd.chat
 from epd.chat import kind_of
 from epd.cli import main
 from tests.paths import MEDIA
@@ -45,7 +46,10 @@ def test_the_kind_is_told_from_the_bytes():
     assert {file: kind_of((MEDIA / file).read_bytes()) for file in kinds} == kinds
 
 
-def test_the_greedy_answer_is_printed(server_of, chat, monkeypatch):
+@pytest.mark.parametrize("upload", ["kept", "refused", "lost"])
+def test_the_greedy_answer_is_printed(server_of, chat, monkeypatch, upload):
+    if upload != "kept":
+        monkeypatch.setattr("epd.chat._upload", lambda *_: "file-elsewhere" if upload == "lost" else None)
     monkeypatch.setattr("epd.chat._SLICE", 3 * 100)
     server, files = server_of("mimo"), ["phone.heic", "phone_rotated.mov", "voice_memo.m4a"]
     content = [*map(part, files), {"type": "text", "text": "What is this?"}]
@@ -53,9 +57,18 @@ def test_the_greedy_answer_is_printed(server_of, chat, monkeypatch):
     message = HTTP.post(f"{server.url}/v1/chat/completions", json=body).json()["choices"][0]["message"]
     flags = [f"--url={server.url}/v1", f"--api-key={KEY}", "--max-tokens=12"]
     status, out, err = chat("What is this?", MEDIA / files[0], *flags, *(MEDIA / file for file in files[1:]))
-    reasoning = message.get("reasoning_content", "").strip()
+    reasoning = (message["reasoning_content"] or "").strip()
     assert (status, out.strip()) == (0, message["content"].strip()) and (out.strip() or reasoning)
     assert reasoning in err and "--max-tokens" in err
+
+
+def test_a_pdf_is_uploaded_and_deleted_afterwards(server_of, chat, monkeypatch):
+    ids = []
+    upload = epd.chat._upload
+    monkeypatch.setattr("epd.chat._upload", lambda *arguments: ids.append(upload(*arguments)) or ids[-1])
+    url = server_of("mimo").url
+    assert chat("What?", MEDIA / "document.pdf", f"--url={url}", f"--api-key={KEY}", "--max-tokens=1")[0] == 0
+    assert ids[0].startswith("file-") and HTTP.get(f"{url}/v1/files/{ids[0]}").status_code == 404
 
 
 def test_reasoning_is_kept_apart_from_the_answer(chat):

@@ -135,7 +135,7 @@ def _part(part: Any, place: str) -> Json:
         link = link if isinstance(link, dict) else {"url": link}
         return {"type": "image_url", "image_url": {"detail": part.get("detail")} | link}
     if kind in ("input_image", "input_file"):
-        file = {name: part.get(name) for name in ("file_id", "file_data", "file_url", "filename")}
+        file = {name: part.get(name) for name in ("file_id", "file_data", "file_url", "filename", "detail")}
         return {"type": "file", "file": without_nulls(file)}
     if kind == "input_video":
         return part | {"type": "video_url"}

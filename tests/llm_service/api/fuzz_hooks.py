@@ -16,7 +16,7 @@ def confine(value, key=""):
         return {name: confine(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [confine(item, key) for item in value]
-    if isinstance(value, str) and str(key).endswith("url"):
+    if isinstance(value, str) and str(key).endswith(("url", "data", "video")):
         place = zlib.crc32(ascii(value).encode()) % (len(URLS) + 1)
         return URLS[place] if place < len(URLS) else f"data:{value}"
     return value

@@ -212,7 +212,7 @@ def test_speech_enters_the_prompt_as_text(service, http):
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 100_000}]}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": saying({"type": "file"})}, "messages[0].content[0].type"),
+        ({"messages": saying({"type": "hologram"})}, "messages[0].content[0].type"),
         ({"messages": saying({"type": "text", "text": ""}, image("data:;base64,AAAA"))}, "messages[0].content[1]"),
         ({"messages": saying(*[image("data:,")] * 3)}, "messages"),
         ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
