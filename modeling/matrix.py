@@ -1,7 +1,7 @@
 """A weight matrix, plain or packed, in one form that any rank's slice fits exactly."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -29,6 +29,7 @@ class Matrix:
     scale: Tensor | None = None
     row_scale: Tensor | None = None  # float32 [..., out, 1]
     group: int = 0
+    in_blocks: bool = False  # every `group` rows have the same scales, so that a kernel need read only the first's
 
     @property
     def num_outputs(self) -> int:
@@ -65,6 +66,14 @@ def as_int8(matrix: Matrix) -> Matrix:
     values = matrix.dense(torch.float32)
     row_scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return Matrix("int8", (values / row_scale).round().to(torch.int8), row_scale=row_scale)
+
+
+def noting_blocks(matrix: Matrix) -> Matrix:
+    """The same matrix, with `in_blocks` set if its scales allow it."""
+    if matrix.format != "fp8" or matrix.scale is None or matrix.num_outputs % matrix.group:
+        return matrix
+    blocks = matrix.scale.unflatten(-2, (-1, matrix.group))
+    return replace(matrix, in_blocks=blocks.is_meta or bool((blocks == blocks[..., :1, :]).all()))
 
 
 def join_rows(matrices: Sequence[Matrix]) -> Matrix:

@@ -64,13 +64,7 @@ def run_experts(
 
 
 def takes_fp8_activations(matrix: Matrix) -> bool:
-    """Whether it is made of whole FP8 blocks."""
-    if matrix.format != "fp8" or matrix.scale is None or matrix.group != FP8_BLOCK:
-        return False
-    if matrix.num_inputs % FP8_BLOCK or matrix.num_outputs % FP8_BLOCK:
-        return False
-    blocks = matrix.scale.unflatten(-2, (-1, FP8_BLOCK))
-    return blocks.is_meta or bool((blocks == blocks[..., :1, :]).all())
+    return matrix.in_blocks and matrix.group == FP8_BLOCK and matrix.num_inputs % FP8_BLOCK == 0
 
 
 def _rounded_to_fp8(x: Tensor) -> Tensor:

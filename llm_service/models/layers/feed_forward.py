@@ -10,7 +10,7 @@ from modeling.kernels.activation import silu_gate
 from modeling.kernels.experts import route, run_experts, takes_fp8_activations
 from modeling.linear import Linear
 from modeling.loading.weights import Weights
-from modeling.matrix import Matrix, join_rows, stack_made
+from modeling.matrix import Matrix, join_rows, noting_blocks, stack_made
 
 Names = tuple[str, str, str]
 NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -66,8 +66,10 @@ class Experts:
             experts.skip(rf"(?!({'|'.join(map(str, own))})\.)")
         self.first = own.start
         held = [experts / index for index in own]
-        self.gate_up = stack_made(len(own), lambda e: _gate_up(held[e], part, hidden, width, names, packed=True))
-        self.down = stack_made(len(own), lambda e: part.inputs(held[e] / names[2], hidden, width, packed=True))
+        gate_up = stack_made(len(own), lambda e: _gate_up(held[e], part, hidden, width, names, packed=True))
+        down = stack_made(len(own), lambda e: part.inputs(held[e] / names[2], hidden, width, packed=True))
+        self.gate_up = noting_blocks(gate_up)
+        self.down = noting_blocks(down)
         self.chosen: Tensor  # [tokens, top_k] of the latest call
         self._rounds_activations = False
 

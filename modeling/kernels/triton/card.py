@@ -23,10 +23,6 @@ class Card(NamedTuple):
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
-    def most_stages(self, stage_bytes: int, other_bytes: int = 0) -> int:
-        """How many tiles of a loop can be in flight in shared memory."""
-        return max(1, (self.shared_bytes - other_bytes) // stage_bytes)
-
 
 @cache
 def this_card() -> Card:

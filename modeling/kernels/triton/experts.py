@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.triton.card import this_card
 from modeling.kernels.triton.fp8_experts import run_fp8_experts
 from modeling.kernels.triton.int4_phases import input_at, split_phases, takes_phases
 from modeling.kernels.triton.matmul import add_parts
@@ -20,6 +21,7 @@ from modeling.kernels.triton.tiles import (
     add_products,
     choose_tile,
     finish_products,
+    fitted,
     load_inputs,
     multiply,
     tile_arguments,
@@ -28,7 +30,8 @@ from modeling.matrix import Matrix
 
 __all__ = ["route", "run_experts"]
 
-MAX_UNSORTED_TOKENS = 1
+MAX_UNSORTED_TOKENS = 2
+NARROW = 256  # inputs, as an expert has under tensor parallelism
 
 
 class Tiling(NamedTuple):
@@ -40,9 +43,14 @@ class Tiling(NamedTuple):
 
 def choose_tilings(tokens_each: int, gate_up: Matrix, down: Matrix, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
     # Half as much again as the mean, so that most experts fit one tile and are read once.
-    tile = choose_tile(3 * tokens_each // 2, gate_up, dtype)
-    tiling = Tiling(tile, tail=32 if tile.tokens >= 128 else 0, band=8 if tokens_each > tile.tokens else 1)
-    return tiling, tiling
+    wanted = tokens_each if tokens_each <= 8 else 3 * tokens_each // 2
+    tile = choose_tile(wanted, gate_up, dtype)
+    up = Tiling(tile, tail=32 if tile.tokens >= 128 else 0, band=8 if tokens_each > 4 * tile.tokens else 1)
+    if down.num_inputs > NARROW or dtype == torch.float32:
+        return up, up
+    tokens = min(tile.tokens, 128 if this_card().is_hopper else 64)
+    narrow = Tile(tokens, 64, NARROW, warps=2 if tokens == 16 else 4, stages=4 if tokens == 8 else 3)
+    return up, Tiling(fitted(narrow, down), columns=16 if tokens_each > 64 else 8, tail=64 if tokens == 128 else 0)
 
 
 def run_experts(
@@ -74,6 +82,8 @@ def run_experts(
     inner = project(
         x, gate_up, pairs, up_tiling, pairs_per_row=top_k, gated=True, phase_out=takes_phases(down, x.dtype)
     )
+    if down_tiling.tile.tokens != up_tiling.tile.tokens:
+        pairs = sort_pairs(chosen, shares, first, len(down.data), down_tiling.tile.tokens)
     parts = project(inner, down, pairs, down_tiling, pairs_per_row=1, gated=False, phase_out=False)
     return add_parts(parts.view(len(x), top_k, down.num_outputs), x.dtype, pairs.shares, base)
 
@@ -128,11 +138,11 @@ def _project_tile(
 ) -> None:  # fmt: skip
     places = tl.arange(0, TILE_TOKENS)
     live = places < num_pairs
-    pairs = tl.load(order + tl.minimum(places, num_pairs - 1)).to(tl.int64)
+    pairs = tl.load(order + places, live, 0).to(tl.int64)
     x_rows = x + pairs // PAIRS_PER_ROW * x_stride
     if COLUMNS > 1:
         tl.static_assert(INPUTS <= TILE_IN)
-        inputs = load_inputs(x_rows, 0, INPUTS, TILE_IN, PHASED)
+        inputs = load_inputs(x_rows, live, 0, INPUTS, TILE_IN, PHASED)
         for index in range(COLUMNS):
             rows = first_row + _rows_of(column + index, OUTPUTS, GATED, PHASE_OUT, TILE_OUT)
             total = tl.zeros((TILE_OUT, TILE_TOKENS), tl.float32)
@@ -141,7 +151,9 @@ def _project_tile(
     else:
         rows = first_row + _rows_of(column, OUTPUTS, GATED, PHASE_OUT, TILE_OUT)
         STEPS: tl.constexpr = (INPUTS + TILE_IN - 1) // TILE_IN
-        total = multiply(x_rows, data, scale, row_scale, rows, 0, STEPS, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED)
+        total = multiply(
+            x_rows, live, data, scale, row_scale, rows, 0, STEPS, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED
+        )
         _store(out, pairs, live, column, total, OUTPUTS, GATED)
 
 

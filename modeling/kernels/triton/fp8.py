@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from modeling.kernels.triton.card import INTERPRETED, this_card
 
@@ -22,6 +23,19 @@ def widen(values: tl.tensor) -> tl.tensor:
         return values.to(tl.float16)
     else:
         return values
+
+
+@triton.jit
+def widen_pairs(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the second FP8 of each int16, as float16. Shared memory moves 16 bits far faster than 8."""
+    if not INTERPRETED and cuda_capability_geq(8, 9):
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 sorted; .reg .b16 first, second; prmt.b32 sorted, $2, 0, 0x3120;
+            mov.b32 {first, second}, sorted; cvt.rn.f16x2.e4m3x2 $0, first; cvt.rn.f16x2.e4m3x2 $1, second; }""",
+            "=r,=r,r", [words], (tl.float16, tl.float16), is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        return widen(words.to(tl.uint8)), widen((words >> 8).to(tl.uint8))
 
 
 @triton.jit

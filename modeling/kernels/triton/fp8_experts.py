@@ -10,8 +10,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from modeling.kernels.experts import FP8_BLOCK
+from modeling.kernels.triton.card import this_card
 from modeling.kernels.triton.fp8 import narrow
 from modeling.kernels.triton.matmul import add_parts
 from modeling.kernels.triton.overlap import await_inputs, can_overlap
@@ -35,8 +37,11 @@ class Fp8Tiling(NamedTuple):
 
 
 def choose_fp8_tilings(tokens_each: int, down: Matrix) -> tuple[Fp8Tiling, Fp8Tiling]:
-    tokens = 64 if tokens_each <= 48 else 128
-    return Fp8Tiling(tokens, 8, 4), Fp8Tiling(tokens, 8, 3, columns=8)
+    if not this_card().is_hopper:
+        return Fp8Tiling(64, 8, 2), Fp8Tiling(64, 4, 2, columns=8)
+    if tokens_each <= 48:
+        return Fp8Tiling(64, 8, 4), Fp8Tiling(64, 4, 2, columns=8)
+    return Fp8Tiling(128, 8, 4), Fp8Tiling(128, 8, 3, columns=32 if down.num_inputs <= 2 * FP8_BLOCK else 1)
 
 
 def run_fp8_experts(
@@ -62,6 +67,11 @@ def _new_rounded(like: Tensor, num_rows: int, width: int) -> Rounded:
     return Rounded(values, like.new_empty(num_rows, width // FP8_BLOCK, dtype=torch.float32))
 
 
+def _blocks(matrix: Matrix) -> TensorDescriptor:
+    """For the copy engine, which needs no registers for addresses."""
+    return TensorDescriptor.from_tensor(matrix.data.flatten(0, 1), [FP8_BLOCK, FP8_BLOCK])
+
+
 def round_rows(x: Tensor) -> Rounded:
     out = _new_rounded(x, *x.shape)
     num_groups = out.scales.numel()
@@ -74,7 +84,7 @@ def project_up(x: Rounded, gate_up: Matrix, pairs: SortedPairs, tiling: Fp8Tilin
     width = gate_up.num_outputs // 2
     inner = _new_rounded(x.values, len(pairs.order), width)
     _project_up[num_programs(pairs, width // FP8_BLOCK, tiling.band),](
-        *x, *inner, pairs.order, pairs.tiles, len(pairs.tiles), tiling.band, gate_up.data, gate_up.scale,
+        *x, *inner, pairs.order, pairs.tiles, len(pairs.tiles), tiling.band, _blocks(gate_up), gate_up.scale,
         WIDTH=width, INPUTS=gate_up.num_inputs, TOP_K=top_k, TOKENS=tiling.tokens, STAGES=tiling.stages,
         num_warps=tiling.warps, launch_pdl=can_overlap(),
     )  # fmt: skip
@@ -86,7 +96,7 @@ def project_down(inner: Rounded, down: Matrix, pairs: SortedPairs, tiling: Fp8Ti
     out = inner.values.new_empty(len(pairs.order), down.num_outputs, dtype=dtype)
     num_columns = triton.cdiv(down.num_outputs, FP8_BLOCK * tiling.columns)
     _project_down[num_programs(pairs, num_columns, tiling.band),](
-        *inner, out, pairs.order, pairs.tiles, len(pairs.tiles), tiling.band, down.data, down.scale,
+        *inner, out, pairs.order, pairs.tiles, len(pairs.tiles), tiling.band, _blocks(down), down.scale,
         OUTPUTS=down.num_outputs, INPUTS=down.num_inputs, COLUMNS=tiling.columns, TOKENS=tiling.tokens,
         STAGES=tiling.stages, num_warps=tiling.warps, launch_pdl=can_overlap(),
     )  # fmt: skip
@@ -115,19 +125,18 @@ def _round_rows(
 
 @triton.jit
 def _load_group(
-    values: tl.tensor, scales: tl.tensor, rows: tl.tensor, group: tl.tensor, INPUTS: tl.constexpr
+    values: tl.tensor, scales: tl.tensor, rows: tl.tensor, live: tl.tensor, group: tl.tensor, INPUTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    tokens = tl.load(values + rows[:, None] * INPUTS + group * BLOCK + tl.arange(0, BLOCK)[None, :])
-    return tokens, tl.load(scales + rows * (INPUTS // BLOCK) + group)
+    tokens = tl.load(values + rows[:, None] * INPUTS + group * BLOCK + tl.arange(0, BLOCK)[None, :], live[:, None], 0.0)
+    return tokens, tl.load(scales + rows * (INPUTS // BLOCK) + group, live, 0.0)
 
 
 @triton.jit
 def _block_product(
-    tokens: tl.tensor, token_scales: tl.tensor, data: tl.tensor, scale: tl.tensor, first_row: tl.tensor,
+    tokens: tl.tensor, token_scales: tl.tensor, data: tl.tensor_descriptor, scale: tl.tensor, first_row: tl.tensor,
     group: tl.tensor, INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    places = tl.arange(0, BLOCK)
-    weights = tl.load(data + (first_row * INPUTS + group * BLOCK) + (places[:, None] * INPUTS + places[None, :]))
+    weights = data.load([first_row.to(tl.int32), group * BLOCK])
     factors = token_scales * tl.load(scale + first_row * (INPUTS // BLOCK) + group)
     return tl.dot(tokens, weights.T) * factors[:, None]
 
@@ -135,54 +144,54 @@ def _block_product(
 @triton.jit(do_not_specialize=["num_tiles", "band"])
 def _project_up(
     x: tl.tensor, x_scales: tl.tensor, inner: tl.tensor, inner_scales: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    num_tiles: tl.tensor, band: tl.tensor, data: tl.tensor, scale: tl.tensor,
+    num_tiles: tl.tensor, band: tl.tensor, data: tl.tensor_descriptor, scale: tl.tensor,
     WIDTH: tl.constexpr, INPUTS: tl.constexpr, TOP_K: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     expert, begin, count, column = find_tile(tiles, num_tiles, band, WIDTH // BLOCK)
     if count <= 0:
         return
-    places = begin + tl.minimum(tl.arange(0, TOKENS), count - 1).to(tl.int64)
-    rows = (tl.load(order + places) // TOP_K).to(tl.int64)
+    places = begin + tl.arange(0, TOKENS).to(tl.int64)
+    live = tl.arange(0, TOKENS) < count
+    rows = (tl.load(order + places, live, 0) // TOP_K).to(tl.int64)
     gate_row = expert * 2 * WIDTH + column * BLOCK
     gate = tl.zeros((TOKENS, BLOCK), tl.float32)
     up = tl.zeros((TOKENS, BLOCK), tl.float32)
     for group in tl.range(INPUTS // BLOCK, num_stages=STAGES):
-        tokens, token_scales = _load_group(x, x_scales, rows, group, INPUTS)
+        tokens, token_scales = _load_group(x, x_scales, rows, live, group, INPUTS)
         gate += _block_product(tokens, token_scales, data, scale, gate_row, group, INPUTS)
         up += _block_product(tokens, token_scales, data, scale, gate_row + WIDTH, group, INPUTS)
-    live = tl.arange(0, TOKENS) < count
     _store_rounded(inner, inner_scales, places * (WIDTH // BLOCK) + column, live, gate * tl.sigmoid(gate) * up)
 
 
 @triton.jit(do_not_specialize=["num_tiles", "band"])
 def _project_down(
     inner: tl.tensor, inner_scales: tl.tensor, out: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    num_tiles: tl.tensor, band: tl.tensor, data: tl.tensor, scale: tl.tensor,
+    num_tiles: tl.tensor, band: tl.tensor, data: tl.tensor_descriptor, scale: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     expert, begin, count, column = find_tile(tiles, num_tiles, band, (OUTPUTS // BLOCK + COLUMNS - 1) // COLUMNS)
     if count <= 0:
         return
-    places = begin + tl.minimum(tl.arange(0, TOKENS), count - 1).to(tl.int64)
-    live = (tl.arange(0, TOKENS) < count)[:, None]
-    targets = out + tl.load(order + places).to(tl.int64)[:, None] * OUTPUTS + tl.arange(0, BLOCK)[None, :]
+    places = begin + tl.arange(0, TOKENS).to(tl.int64)
+    live = tl.arange(0, TOKENS) < count
+    targets = out + tl.load(order + places, live, 0).to(tl.int64)[:, None] * OUTPUTS + tl.arange(0, BLOCK)[None, :]
     first = column * COLUMNS
     last = tl.minimum(first + COLUMNS, OUTPUTS // BLOCK)
     if INPUTS == 2 * BLOCK:  # a narrow expert's tokens stay in shared memory, and its weights stream past them
-        front, front_scales = _load_group(inner, inner_scales, places, 0, INPUTS)
-        back, back_scales = _load_group(inner, inner_scales, places, 1, INPUTS)
+        front, front_scales = _load_group(inner, inner_scales, places, live, 0, INPUTS)
+        back, back_scales = _load_group(inner, inner_scales, places, live, 1, INPUTS)
         for block in tl.range(first, last, num_stages=STAGES):
             row = expert * OUTPUTS + block * BLOCK
             total = _block_product(front, front_scales, data, scale, row, 0, INPUTS)
             total += _block_product(back, back_scales, data, scale, row, 1, INPUTS)
-            tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live)
+            tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live[:, None])
     else:
         for block in range(first, last):
             row = expert * OUTPUTS + block * BLOCK
             total = tl.zeros((TOKENS, BLOCK), tl.float32)
             for group in tl.range(INPUTS // BLOCK, num_stages=STAGES):
-                tokens, token_scales = _load_group(inner, inner_scales, places, group, INPUTS)
+                tokens, token_scales = _load_group(inner, inner_scales, places, live, group, INPUTS)
                 total += _block_product(tokens, token_scales, data, scale, row, group, INPUTS)
-            tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live)
+            tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live[:, None])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from modeling.kernels.triton.overlap import await_inputs, can_overlap
 
+MAX_SPLITS = 512  # of one sequence
 NOTHING = tl.constexpr(-1e30)  # the peak score of no keys; finite, so that differences are never NaN
 
 
@@ -38,7 +39,7 @@ def merge(parts: Parts, out: Tensor, starts: Tensor | None, first_sequence: int)
     block = min(triton.next_power_of_2(width), 128)
     _merge[num_rows, triton.cdiv(width, block), len(parts.spans)](
         *parts, out, starts, first_sequence, HEADS=out.shape[1], WIDTH=width, SPLITS=16, BLOCK=block,
-        num_warps=1, launch_pdl=can_overlap(),
+        MAX_SPLITS=MAX_SPLITS, num_warps=2, launch_pdl=can_overlap(),
     )  # fmt: skip
 
 
@@ -68,6 +69,7 @@ def find_split(
 def _merge(
     values: tl.tensor, log_sums: tl.tensor, spans: tl.tensor, out: tl.tensor, starts: tl.tensor,
     first_sequence: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Averages one head's splits by their softmax mass."""
     await_inputs()
@@ -78,22 +80,18 @@ def _merge(
     first_token, num_new = new_tokens(starts, first_sequence + tl.program_id(2))
     if (splits == 1) | (row >= num_new * HEADS):
         return
-    peak = tl.full((), NOTHING, tl.float32)
-    mass = tl.zeros((SPLITS, 1), tl.float32)
+    first_place = first_item.to(tl.int64) * tl.num_programs(0) + row
+    every = tl.arange(0, MAX_SPLITS)
+    logs = tl.load(log_sums + first_place + every * tl.num_programs(0), every < splits, -float("inf"))
+    peak = tl.max(logs)
     total = tl.zeros((SPLITS, BLOCK), tl.float32)
-    for start in range(0, splits, SPLITS):
+    for start in tl.range(0, splits, SPLITS, num_stages=4):
         some = start + tl.arange(0, SPLITS)[:, None]
-        places = (first_item + some).to(tl.int64) * tl.num_programs(0) + row
-        logs = tl.load(log_sums + places, some < splits, -float("inf"))
+        places = first_place + some * tl.num_programs(0)
         found = tl.load(values + places * WIDTH + channels[None, :], (some < splits) & (channels < WIDTH)[None, :], 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        fade = tl.exp2(peak - new_peak)
-        weights = tl.exp2(logs - new_peak)
-        peak = new_peak
-        mass = mass * fade + weights
-        total = total * fade + weights * found
+        total += tl.exp2(tl.load(log_sums + places, some < splits, -float("inf")) - peak) * found
     target = out + (first_token.to(tl.int64) * HEADS + row) * WIDTH
-    tl.store(target + channels, tl.sum(total, 0) / tl.sum(mass), channels < WIDTH)
+    tl.store(target + channels, tl.sum(total, 0) / tl.sum(tl.exp2(logs - peak)), channels < WIDTH)
 
 
 @triton.jit

@@ -11,11 +11,11 @@ from modeling.kernels.triton.int4_phases import split_phases, takes_phases
 from modeling.kernels.triton.matvec import matvec
 from modeling.kernels.triton.norm import as_rows
 from modeling.kernels.triton.overlap import await_inputs, can_overlap
-from modeling.kernels.triton.tiles import Tile, choose_tile, multiply, tile_arguments
+from modeling.kernels.triton.tiles import Tile, choose_tile, fitted, multiply, tile_arguments
 from modeling.kernels.triton.unpacking import prefetch_rows, unpack
 from modeling.matrix import Matrix
 
-MAX_PLAIN_TOKENS = 1  # beyond this, cuBLAS is faster
+MAX_PLAIN_TOKENS = 32  # beyond this, cuBLAS is faster
 MAX_PACKED_TOKENS = 256  # beyond this, unpacking once for cuBLAS is faster
 MAX_SPLITS = 8
 _WARPS_A_PROCESSOR = 8  # enough loads in flight to fill the memory bus
@@ -25,8 +25,14 @@ _PREFETCHED_BYTES = 32 << 20  # a larger matrix would push itself out of the L2 
 def choose_dense_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> tuple[Tile, int]:
     """And into how many programs a row's inputs are split."""
     tile = choose_tile(num_tokens, matrix, dtype)
+    num_processors = this_card().num_processors
+    is_small = matrix.num_outputs < 32 * num_processors and num_tokens > 8
+    if dtype != torch.float32 and (is_small or matrix.format == "plain"):
+        tile = fitted(Tile(32 if num_tokens <= 64 else 128, 64, 128, 4, 4), matrix)
+    if matrix.num_inputs <= 1024:
+        return tile, 1
     num_warps = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(matrix.num_outputs, tile.outputs) * tile.warps
-    wanted = _WARPS_A_PROCESSOR * this_card().num_processors // num_warps
+    wanted = _WARPS_A_PROCESSOR * num_processors // num_warps
     return tile, max(1, min(wanted, matrix.num_inputs // (4 * tile.inputs), MAX_SPLITS))
 
 
@@ -79,7 +85,7 @@ def _matmul(
     outputs = first + tl.arange(0, TILE_OUT)
     STEPS: tl.constexpr = (INPUTS + TILE_IN - 1) // TILE_IN
     total = multiply(
-        x + tl.minimum(tokens, num_tokens - 1) * x_stride, data, scale, row_scale,
+        x + tokens * x_stride, tokens < num_tokens, data, scale, row_scale,
         tl.minimum(outputs, OUTPUTS - 1).to(tl.int64),
         split * STEPS // splits, (split + 1) * STEPS // splits, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED,
     )  # fmt: skip

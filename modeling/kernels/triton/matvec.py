@@ -3,7 +3,7 @@
 A program takes a few whole rows of weights, so a small matrix still fills the GPU and no partial sums are left to add.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -21,9 +21,13 @@ class RowTile(NamedTuple):
     warps: int
 
 
-def choose_row_tile(matrix: Matrix, role: str) -> RowTile:
-    inputs = min(triton.next_power_of_2(matrix.num_inputs), 1024)
-    return RowTile(outputs=4096 // max(inputs, 256), inputs=inputs, warps=4)
+def choose_row_tile(matrix: Matrix, role: Literal["dense", "up", "down"]) -> RowTile:
+    inputs = triton.next_power_of_2(matrix.num_inputs)
+    if role == "down" and inputs <= 256:
+        return RowTile(32, inputs, 8) if matrix.format == "fp8" else RowTile(16, inputs, 2)
+    if inputs > 4096:
+        return RowTile(4, 2048, 2) if role == "up" else RowTile(4, 1024, 4)
+    return RowTile(max(4096 // max(inputs, 256), 2 if role == "up" else 1), inputs, 4)
 
 
 def _arguments(matrix: Matrix, tile: RowTile) -> dict[str, Any]:
@@ -117,8 +121,14 @@ def _down(
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
     token = tl.program_id(1)
+    # `chosen` is ready: the kernel before this one has waited for it.
+    for choice in tl.static_range(TOP_K):
+        early = tl.load(chosen + token * TOP_K + choice) - first_expert
+        if (early >= 0) & (early < EXPERTS):
+            first = early * OUTPUTS + tl.program_id(0) * TILE_OUT
+            prefetch_rows(data, scale, first, TILE_OUT, FORMAT, EXPERTS * OUTPUTS, INPUTS, GROUP)
+    await_inputs()
     outputs = tl.program_id(0) * TILE_OUT + tl.arange(0, TILE_OUT)
     total = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
     for choice in tl.range(TOP_K, loop_unroll_factor=TOP_K if INPUTS <= TILE_IN else 1):

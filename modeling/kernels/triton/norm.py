@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.overlap import await_inputs, can_overlap
+from modeling.kernels.triton.overlap import await_inputs_briefly, can_overlap
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -57,7 +57,7 @@ def _norm(
     channels = tl.arange(0, BLOCK)
     inside = channels < WIDTH
     gains = tl.load(weight + channels, inside)
-    await_inputs()
+    await_inputs_briefly()
     values = tl.load(x + row * x_stride + channels, inside, 0.0).to(tl.float32)
     if residual is not None:
         stream = residual + row * residual_stride + channels

@@ -1,7 +1,8 @@
 """Programmatic dependent launch: from Hopper on, a kernel may start while the one before it is still running.
 
 A decode step is hundreds of kernels of a few microseconds, so this hides much of its time. A kernel that is launched
-with `launch_pdl=can_overlap()` must call `await_inputs` before it reads or writes anything but weights.
+with `launch_pdl=can_overlap()` must call `await_inputs` before it writes anything, and before it reads
+anything that is newer than the step's batch.
 """
 
 import triton
@@ -21,6 +22,14 @@ def await_inputs() -> None:
     if not INTERPRETED and cuda_capability_geq(9):
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs_briefly() -> None:
+    """For a very short kernel: lets the next one start at once, so that it has time to fetch its weights."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit

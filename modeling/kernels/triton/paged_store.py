@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.fp8 import narrow, readable
-from modeling.kernels.triton.overlap import await_inputs, can_overlap
+from modeling.kernels.triton.overlap import await_inputs_briefly, can_overlap
 
 HEADS = 16  # query heads a program; each KV head of a token has a program of its own
 
@@ -87,7 +87,7 @@ def _rotate_and_store(
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, HALF: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    await_inputs_briefly()
     token = tl.program_id(0).to(tl.int64)
     job = tl.program_id(1)
     turns += token * turns_token
@@ -114,7 +114,7 @@ def _rotate_and_store_latent(
     Q_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    await_inputs_briefly()
     token = tl.program_id(0).to(tl.int64)
     job = tl.program_id(1)
     turns += token * turns_token

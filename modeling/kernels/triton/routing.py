@@ -11,12 +11,16 @@ from modeling.kernels.triton.overlap import await_inputs, can_overlap, prefetch
 from modeling.kernels.triton.tiles import Tile
 from modeling.matrix import Matrix
 
+_MOST_SPLIT = 256
+
 
 def choose_router_tile(num_tokens: int, gate: Tensor, dtype: torch.dtype) -> tuple[Tile, int]:
     """And into how many programs a row's inputs are split."""
-    if num_tokens <= 256 or dtype == torch.float32:
+    if dtype == torch.float32:
         return Tile(32, 16, 128, 4, 3), 8
-    return Tile(128, 128, 64, 8, 3), 4 if num_tokens <= 2048 else 1
+    if num_tokens <= 256:
+        return Tile(32 if num_tokens <= 64 else 64, 64, 128, 4, 2), 16
+    return Tile(128, 64, 64, 4, 3), 4 if num_tokens <= 2048 else 1
 
 
 def route(
@@ -37,6 +41,8 @@ def router_logits(x: Tensor, gate: Tensor) -> Tensor:
     """float32 [tokens, parts, experts], whose parts sum to the logits."""
     if len(x) == 1:
         return matvec(x, Matrix("plain", gate), torch.float32)[:, None]
+    if len(x) > _MOST_SPLIT and gate.dtype == x.dtype != torch.float32:
+        return torch.mm(x, gate.T, out_dtype=torch.float32)[:, None]
     num_experts, hidden = gate.shape
     tile, splits = choose_router_tile(len(x), gate, x.dtype)
     parts = x.new_empty(len(x), splits, num_experts, dtype=torch.float32)
@@ -61,24 +67,26 @@ def _logits(
         first = tl.program_id(0) * TILE_EXPERTS + split * SHARE
         prefetch(gate + first * HIDDEN, tl.minimum(SHARE, EXPERTS - first) * HIDDEN)
     await_inputs()
-    experts = tl.minimum(tl.program_id(0) * TILE_EXPERTS + tl.arange(0, TILE_EXPERTS), EXPERTS - 1)[:, None]
-    tokens = tl.minimum(tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS), num_tokens - 1).to(tl.int64)
+    experts = tl.program_id(0) * TILE_EXPERTS + tl.arange(0, TILE_EXPERTS)[:, None]
+    tokens = (tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
+    live = tokens < num_tokens
     STEPS: tl.constexpr = (HIDDEN + TILE_IN - 1) // TILE_IN
     total = tl.zeros((TILE_EXPERTS, TILE_TOKENS), tl.float32)
     for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
         inputs = step * TILE_IN + tl.arange(0, TILE_IN)[None, :]
-        rows = tl.load(x + tokens[:, None] * x_stride + inputs, inputs < HIDDEN, 0.0)
-        rest = tl.load(gate + experts * HIDDEN + inputs, inputs < HIDDEN, 0.0)
+        rows = tl.load(x + tokens[:, None] * x_stride + inputs, live[:, None] & (inputs < HIDDEN), 0.0)
+        rest = tl.load(gate + experts * HIDDEN + inputs, (experts < EXPERTS) & (inputs < HIDDEN), 0.0)
         sums = tl.zeros_like(total)  # the tensor cores round their sums towards zero, so each is kept short
         for _ in tl.static_range(TERMS):
             term = rest if TERMS == 1 else (rest.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
             sums = tl.dot(term.to(rows.dtype), rows.T, sums, input_precision="ieee")
             rest -= term
         total += sums
-    tl.store(parts + (tokens[None, :] * SPLITS + split) * EXPERTS + experts, total)
+    tl.store(parts + (tokens[None, :] * SPLITS + split) * EXPERTS + experts, total, live[None, :] & (experts < EXPERTS))
 
 
-@triton.jit
+# With scalar loads, every tensor here has the layout of the scattered stores.
+@triton.jit(do_not_specialize_on_alignment=["parts", "bias"])
 def _choose(
     parts: tl.tensor, bias: tl.tensor, chosen: tl.tensor, shares: tl.tensor, factor: tl.tensor,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from modeling.kernels.triton.card import INTERPRETED
+from modeling.kernels.triton.card import INTERPRETED, this_card
 from modeling.kernels.triton.int4_phases import UNPACKED_FACTOR, load_phases, takes_phases
 from modeling.kernels.triton.overlap import can_overlap
 from modeling.kernels.triton.unpacking import load_weights, matrix_arguments, scale_rows
@@ -30,17 +30,39 @@ def choose_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
     """The tile for about `num_tokens` tokens a matrix."""
     if dtype == torch.float32:
         return Tile(16, 64, 64, 4, 2)
-    tokens, fp8 = min(max(triton.next_power_of_2(num_tokens), 8), 256), matrix.format == "fp8"
+    tokens = min(max(triton.next_power_of_2(num_tokens), 8), 256 if this_card().is_hopper else 128)
     if matrix.format == "plain":
-        return Tile(16, 64, 128, 4, 4) if tokens <= 16 else Tile(max(tokens, 64), 128, 64, 8, 4)
+        tile = Tile(16, 64, 128, 4, 4) if tokens <= 16 else Tile(max(tokens, 64), 128, 64, 8, 4)
+    elif takes_phases(matrix, dtype):
+        tile = _phased_tile(tokens)
+    else:
+        tile = _unpacked_tile(tokens, matrix)
+    return fitted(tile, matrix)
+
+
+def _phased_tile(tokens: int) -> Tile:
+    if tokens == 8:
+        return Tile(8, 64, 256, 4, 4)
+    return Tile(tokens, 128, 256, 4, 3) if tokens <= 32 else Tile(64, 128, 128, 4, 4)
+
+
+def _unpacked_tile(tokens: int, matrix: Matrix) -> Tile:
+    is_fp8 = matrix.format == "fp8"
     # 8 tokens, or 2 warps, make Triton use the older matrix instruction, which is much the faster for few tokens.
     if tokens == 8:
-        return Tile(8, 64 if fp8 else 128, 256, 4, 3)
+        return Tile(8, 64 if is_fp8 else 128, 256, 4, 3)
     if tokens <= 32:
-        return Tile(tokens, 64, 128 if fp8 else 256, 2, 3)
-    if fp8 and matrix.group < 128:
+        return Tile(tokens, 64, 256, 2, 3)
+    if is_fp8 and matrix.group < 128:
         tokens = min(tokens, 128)  # the largest tile leaves shared memory for one scale a row
     return Tile(tokens, 128, 128, 4 if tokens == 64 else 8, 3)
+
+
+def fitted(tile: Tile, matrix: Matrix) -> Tile:
+    """With no more stages than shared memory holds."""
+    weight_bytes = matrix.data.element_size() * matrix.data.shape[-1] / matrix.num_inputs
+    stage_bytes = int(tile.inputs * (2 * tile.tokens + weight_bytes * tile.outputs))
+    return tile._replace(stages=min(tile.stages, max(1, this_card().shared_bytes // stage_bytes)))
 
 
 def tile_arguments(matrix: Matrix, tile: Tile, dtype: torch.dtype) -> dict[str, Any]:
@@ -68,30 +90,35 @@ def _has_wgmma() -> bool:
 
 
 @triton.jit
-def _load_tokens(x_rows: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """[TILE, tokens] at the `step`-th tile of inputs. Zeros past `WIDTH`."""
+def _load_tokens(
+    x_rows: tl.tensor, live: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """[TILE, tokens] at the `step`-th tile of inputs. Zeros past `WIDTH`, and for tokens that are not `live`."""
     columns = step * TILE + tl.arange(0, TILE)[None, :]
-    if WIDTH % TILE == 0:
-        return tl.load(x_rows[:, None] + columns).T
-    else:
-        return tl.load(x_rows[:, None] + columns, columns < WIDTH, 0.0).T
+    wanted = live[:, None] if WIDTH % TILE == 0 else live[:, None] & (columns < WIDTH)
+    return tl.load(x_rows[:, None] + columns, wanted, 0.0).T
 
 
 @triton.jit
 def load_inputs(
-    x_rows: tl.tensor, step: tl.tensor, INPUTS: tl.constexpr, TILE_IN: tl.constexpr, PHASED: tl.constexpr
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    step: tl.tensor,
+    INPUTS: tl.constexpr,
+    TILE_IN: tl.constexpr,
+    PHASED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The `step`-th tile of the tokens that begin at `x_rows`: whole, or in its four phases."""
     if PHASED:
         PHASE: tl.constexpr = INPUTS // 4
         return (
-            _load_tokens(x_rows, step, PHASE, TILE_IN // 4),
-            _load_tokens(x_rows + PHASE, step, PHASE, TILE_IN // 4),
-            _load_tokens(x_rows + 2 * PHASE, step, PHASE, TILE_IN // 4),
-            _load_tokens(x_rows + 3 * PHASE, step, PHASE, TILE_IN // 4),
+            _load_tokens(x_rows, live, step, PHASE, TILE_IN // 4),
+            _load_tokens(x_rows + PHASE, live, step, PHASE, TILE_IN // 4),
+            _load_tokens(x_rows + 2 * PHASE, live, step, PHASE, TILE_IN // 4),
+            _load_tokens(x_rows + 3 * PHASE, live, step, PHASE, TILE_IN // 4),
         )
     else:
-        return (_load_tokens(x_rows, step, INPUTS, TILE_IN),)
+        return (_load_tokens(x_rows, live, step, INPUTS, TILE_IN),)
 
 
 @triton.jit
@@ -118,7 +145,7 @@ def finish_products(total: tl.tensor, row_scale: tl.tensor, rows: tl.tensor, PHA
 
 @triton.jit
 def multiply(
-    x_rows: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor, rows: tl.tensor,
+    x_rows: tl.tensor, live: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor, rows: tl.tensor,
     first_step: tl.tensor, last_step: tl.tensor, FORMAT: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
     RUN: tl.constexpr, TILE_IN: tl.constexpr, PHASED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -126,6 +153,6 @@ def multiply(
     total = tl.zeros((rows.shape[0], x_rows.shape[0]), tl.float32)
     for step in range(first_step, last_step):
         _await_products(x_rows, FORMAT)
-        inputs = load_inputs(x_rows, step, INPUTS, TILE_IN, PHASED)
+        inputs = load_inputs(x_rows, live, step, INPUTS, TILE_IN, PHASED)
         total = add_products(total, inputs, data, scale, rows, step, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED)
     return finish_products(total, row_scale, rows, PHASED)

@@ -17,7 +17,7 @@ def matrix_arguments(matrix: Matrix, tile_inputs: int) -> dict[str, Any]:
     """What every kernel that reads a matrix is told about it."""
     parts = {"data": matrix.data, "scale": matrix.scale, "row_scale": matrix.row_scale}
     return {name: None if part is None else readable(part.contiguous()) for name, part in parts.items()} | {
-        "FORMAT": matrix.format,
+        "FORMAT": "fp8_blocks" if matrix.in_blocks else matrix.format,
         "OUTPUTS": matrix.num_outputs,
         "INPUTS": matrix.num_inputs,
         "GROUP": matrix.group,
@@ -90,8 +90,9 @@ def load_weights(
     if FORMAT == "plain":
         return load_data(data, rows, step, INPUTS, TILE_IN).to(dtype)
     else:
-        factors = load_scales(scale, rows, step, INPUTS, GROUP, RUN, TILE_IN)
-        if FORMAT == "fp8":
+        first_rows = rows // GROUP * GROUP if FORMAT == "fp8_blocks" else rows
+        factors = load_scales(scale, first_rows, step, INPUTS, GROUP, RUN, TILE_IN)
+        if FORMAT == "fp8" or FORMAT == "fp8_blocks":
             values = widen(load_data(data, rows, step, INPUTS, TILE_IN)).to(tl.float32)
         else:
             # Converting integers is slower than memory, so a byte's codes are laid into the bits of two floats instead.
@@ -118,10 +119,10 @@ def prefetch_rows(
     data: tl.tensor, scale: tl.tensor, first: tl.tensor, count: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    WIDTH: tl.constexpr = INPUTS if FORMAT == "plain" or FORMAT == "fp8" else INPUTS // 2
+    WIDTH: tl.constexpr = INPUTS if FORMAT == "plain" or FORMAT == "fp8" or FORMAT == "fp8_blocks" else INPUTS // 2
     count = tl.minimum(count, OUTPUTS - first)
     prefetch(data + first.to(tl.int64) * WIDTH, count * WIDTH)
-    if scale is not None:
+    if scale is not None and FORMAT != "fp8_blocks":
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
         prefetch(scale + first.to(tl.int64) * GROUPS, count * GROUPS)
 

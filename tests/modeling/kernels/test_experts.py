@@ -6,6 +6,7 @@ import torch
 from modeling.kernels.experts import route, run_experts, takes_fp8_activations
 from modeling.kernels.triton import experts as experts_triton
 from modeling.kernels.triton.tiles import Tile
+from modeling.matrix import noting_blocks
 from tests.modeling.kernels.matrices import random_matrix
 from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, on_gpu, strided
 
@@ -57,7 +58,7 @@ def test_int4_in_phases_beside_a_shared_expert(device, dtype, num_tokens):
 
 
 def in_blocks(matrix):
-    return replace(matrix, scale=matrix.scale[:, ::128].repeat_interleave(128, 1))
+    return noting_blocks(replace(matrix, scale=matrix.scale[:, ::128].repeat_interleave(128, 1)))
 
 
 @pytest.mark.parametrize(
@@ -68,8 +69,9 @@ def test_fp8_activations(device, count, width, hidden, num_tokens):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     by_row = make_experts("fp8", count, width, hidden, dtype=dtype, device=device)
     experts = [in_blocks(matrix) for matrix in by_row]
-    assert all(map(takes_fp8_activations, experts)) and not any(map(takes_fp8_activations, by_row))
+    assert all(map(takes_fp8_activations, experts)) and not any(noting_blocks(matrix).in_blocks for matrix in by_row)
     args = strided(num_tokens, hidden, dtype=dtype, device=device), *experts, *choose(num_tokens, count + 1, 2, device)
+    assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
     rounded = run_experts.triton(*args, fp8_activations=True)
     # Sums in another order may round a value to the next FP8 one.
     assert_rows_close(rounded, run_experts.twin(*args, fp8_activations=True), 2e-2)

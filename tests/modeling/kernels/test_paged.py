@@ -1,9 +1,11 @@
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
 import torch
 
 from modeling.kernels.paged import (
+    Extent,
     Sequences,
     expanded_attention,
     latent_attention,
@@ -11,6 +13,7 @@ from modeling.kernels.paged import (
     rotate_and_store,
     rotate_and_store_latent,
 )
+from modeling.kernels.triton import paged_attention as launches
 from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, on_gpu, strided
 
 FP8 = torch.float8_e4m3fn
@@ -115,6 +118,22 @@ def test_expanded_attention(device, dtype, step, heads, plain, rotary):
     keys, values = strided(*positions, heads, 2 * plain, dtype=dtype, device=device).chunk(2, -1)
     args = q, keys, strided(*positions, 1, rotary, dtype=dtype, device=device), values, sequences, plain**-0.5, 0.7
     assert_rows_close(expanded_attention.triton(*args), expanded_attention.twin(*args))
+
+
+@fp8_or_not
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("step", "heads", "k_width", "v_width"),
+    [([(1, 9), (3, 20), (2, 2), (12, 47), (10, 10), (4, 33)], 2, 24, 16), on_gpu([(8192, 9000), (9, 50)], 8, 192, 128)],
+)
+def test_long_prefills_are_gathered(device, monkeypatch, dtype, fp8, step, heads, k_width, v_width):
+    monkeypatch.setattr(launches, "LEAST_GATHERED", 10)
+    q, k, v, table, sequences, *rest = attention_case(
+        step, heads, 1, k_width, v_width, 16, None, True, dtype, fp8, device
+    )
+    extents = [Extent(first, *one) for first, one in zip(sequences.starts.tolist(), step, strict=False)]
+    args = q, k, v, table, replace(sequences, extents=tuple(extents[sequences.num_single :])), *rest
+    assert_rows_close(paged_attention.triton(*args), paged_attention.twin(*args))
 
 
 @needs_gpu
