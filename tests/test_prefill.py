@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.client import about
 from tests import goldens, servers
+from tests.deploy import dashboard
 from tests.paths import KIMI, MEDIA, MIMO_CHECKPOINT
 from tests.test_goldens import EXACT, ask, ask_together, total
 
@@ -28,6 +29,7 @@ def stages():
         flags += [*(f"--prefill={worker.url}" for worker in workers), "--min-remote-prefill-tokens=0", "--tp=2"]
         llm = stack.enter_context(servers.llm(MIMO_CHECKPOINT, *flags))
         llm.wait_until(lambda: llm.metric("epd_prefill_workers") == 2)
+        llm.encoder = encoder
         yield llm, workers
 
 
@@ -56,6 +58,12 @@ def test_the_goldens_come_through_workers_and_a_hit_asks_for_nothing(stages):
     assert all(worker.metric("epd_steps_total") for worker in workers)
     assert llm.metric("epd_prefill_retries_total") == llm.metric("epd_prefill_fallbacks_total") == 0
     wait_until_nothing_is_held(llm, *workers)
+
+
+def test_every_query_of_the_dashboard_reads_what_the_stages_export(stages):
+    llm, _ = stages
+    ask(llm, next(case for case in goldens.cases("mimo") if case.media), cache_salt="dashboard")
+    dashboard.check([llm, llm.encoder])
 
 
 def test_bad_media_is_named_and_not_retried(stages):
