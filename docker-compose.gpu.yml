@@ -1,9 +1,10 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
-# Needs the NVIDIA Container Toolkit. ENCODER_GPUS, LLM_GPUS and PREFILL_GPUS choose cards, such as `0` and `1,2`.
+# Needs the NVIDIA Container Toolkit. The _GPUS variables choose each service's cards, such as `0` and `1,2`.
 
 x-build: &build
   args:
-    APT_PACKAGES: gcc libc6-dev
+    TORCH_VERSION: ${TORCH_VERSION:-2.11.0}  # the one that has run on GPUs
+    EXTRAS: gpu-jpeg
 
 x-gpus: &gpus
   resources:
@@ -39,3 +40,14 @@ services:
       # The KV cache takes what is left of a GPU, so towers that share one are loaded first.
       encoder:
         condition: service_healthy
+
+  llm-2:
+    build: *build
+    deploy: *gpus
+    environment:
+      CUDA_VISIBLE_DEVICES: ${LLM_2_GPUS:-1}
+
+  router:
+    build:
+      args:
+        TORCH_VERSION: ${TORCH_VERSION:-2.11.0}  # so that it shares the other images' layers

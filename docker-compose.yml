@@ -3,18 +3,23 @@
 x-image: &image
   build:
     context: .
-    args: [BASE_IMAGE, PIP_EXTRA_INDEX_URL]
+    args: &arguments
+      BASE_IMAGE:
+      APT_PACKAGES:
+      PIP_EXTRA_INDEX_URL:
+      TORCH_VERSION:
 
 x-stage: &stage
   <<: *image
   init: true
-  restart: unless-stopped
-  stop_grace_period: 35s
+  restart: unless-stopped  # a stage that finds its own work stuck exits
+  stop_grace_period: ${EPD_DRAIN_TIMEOUT:-25}s10s  # the sum of the two
   env_file:
     - path: .env
       required: false
   environment:
     EPD_MODEL:
+    EPD_DRAIN_TIMEOUT:
     HF_TOKEN:
     EPD_SHARED_KEY_FILE: /run/epd/key
     # The stages share this machine's cores, so an idle OpenMP thread must give its core up soon.
@@ -23,9 +28,23 @@ x-stage: &stage
     - cache:/cache
     - key:/run/epd:ro
   healthcheck:
-    test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/ready'); exit(c.getresponse().status != 200)"]
+    # Docker restarts only a container that exits, so this ends a stage that is frozen whole.
+    test:
+      - CMD
+      - python
+      - -c
+      - |
+        import http.client, psutil
+        stage = http.client.HTTPConnection("127.0.0.1", 8000, timeout=60)
+        stage.request("GET", "/ready")
+        try:
+            exit(stage.getresponse().status != 200)
+        except TimeoutError:
+            for process in psutil.Process(1).children():
+                process.kill()
+            raise
     interval: 5s
-    timeout: 5s
+    timeout: 90s
     start_period: 1h  # the first start downloads the model
 
 services:
@@ -56,7 +75,7 @@ services:
       encoder:
         condition: service_started
 
-  llm:
+  llm: &llm
     <<: *stage
     # A name resolves to every replica, or to none. Its dot keeps the host's search domains out of that.
     command: [llm, --host=0.0.0.0, --port=8000, --encoder=tcp://encoder.:5555, --prefill=tcp://prefill.:5600]
@@ -72,6 +91,34 @@ services:
       prefill:
         condition: service_started
         required: false
+
+  # `docker compose --profile router up` serves two replicas at http://127.0.0.1:30000/v1.
+  llm-2:
+    <<: *llm
+    profiles: [router]
+    ports: []
+
+  router:
+    profiles: [router]
+    build:
+      context: .
+      args: {<<: *arguments, EXTRAS: router}
+    init: true
+    restart: unless-stopped
+    stop_grace_period: ${EPD_DRAIN_TIMEOUT:-25}s10s
+    entrypoint: [vllm-router]
+    # A chat's turns reach one replica if they carry one x-session-id header.
+    command: >-
+      --host=0.0.0.0 --port=8000 --policy=consistent_hash
+      --health-check-endpoint=/ready --health-check-interval-secs=5 --worker-startup-check-interval=1
+      --worker-urls http://llm:8000 http://llm-2:8000
+    ports:
+      - 127.0.0.1:${ROUTER_PORT:-30000}:8000
+    depends_on:
+      llm:
+        condition: service_healthy
+      llm-2:
+        condition: service_healthy
 
 volumes:
   cache:

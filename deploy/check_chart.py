@@ -185,11 +185,26 @@ def check_prefill_and_groups() -> None:
     expect(probe.returncode == 0, "the other pods, which serve nothing, pass their probes")
 
 
+def check_router() -> None:
+    routed = install(LEAST | {"llm": {"replicas": 2}, "router": {"enabled": True}})
+    selector = routed["Service/epd-router"]["spec"]["selector"]
+    expect(selector == pod(routed, "router")["metadata"]["labels"], "the router has a service")
+    account = f"--as=system:serviceaccount:check:{pod(routed, 'router')['spec']['serviceAccountName']}"
+
+    def may(action: str) -> bool:
+        return not subprocess.run(
+            ["kubectl", "auth", "can-i", *action.split(), account], capture_output=True
+        ).returncode
+
+    expect(may("watch pods") and not may("get secrets"), "it may watch the pods, and not read the key")
+
+
 if __name__ == "__main__":
     try:
         with api_server():
             check()
             check_prefill_and_groups()
+            check_router()
     except subprocess.CalledProcessError as error:
         sys.exit(f"{' '.join(error.cmd)} failed:\n{error.stderr}")
     except FileNotFoundError as error:

@@ -17,7 +17,7 @@ services:
     profiles: [load]
     build:
       context: .
-      args: [BASE_IMAGE, PIP_EXTRA_INDEX_URL]
+      args: [BASE_IMAGE, APT_PACKAGES, PIP_EXTRA_INDEX_URL, TORCH_VERSION]
     command: >-
       bench --url=http://llm:8000 --num-prompts=3000 --request-rate=4 --mix=text:1,image:5,video:1,audio:1
       --input-len=8 --output-len=4 --image-size=128x128 --video-size=96x64 --media-seconds=2

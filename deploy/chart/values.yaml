@@ -7,7 +7,7 @@ imagePullSecrets: []
 model: ""
 
 # These four go to every stage.
-args: []  # such as [--dtype=bfloat16]
+args: []  # such as [--dtype=bfloat16]. A pod's grace period is its --drain-timeout and 15 s
 env: []  # such as HF_TOKEN or EPD_API_KEY, with valueFrom a Secret
 volumes: []
 volumeMounts: []
@@ -17,7 +17,7 @@ existingSecret: ""
 # Encrypt the traffic between stages with CURVE.
 encrypt: false
 
-# Downloaded models and compiled kernels. With no size and no claim, each pod has a cache that ends with it.
+# Downloaded models. With no size and no claim, each pod has a cache that ends with it.
 cache:
   size: ""  # makes a claim, such as 500Gi
   storageClassName: ""
@@ -47,7 +47,7 @@ prefill:
   enabled: false
   replicas: 1
   hosts: 1
-  gpus: 0
+  gpus: null  # by default 1 if the language service has GPUs
   args: []
   resources: {}
   pod: {}
@@ -56,7 +56,7 @@ prefill:
 encoder:
   enabled: true  # without encoders the language service encodes locally
   replicas: 1  # unless autoscaling is enabled
-  gpus: 0
+  gpus: null  # by default 1 if the language service has GPUs
   args: []
   resources: {}
   pod: {}
@@ -68,3 +68,13 @@ encoder:
     maxReplicas: 8
     queuedSeconds: 2  # the backlog to hold each encoder to
     behavior: {}
+
+# vllm-router in front of the language service's replicas. It takes over `service.type`.
+router:
+  enabled: false
+  image: ""  # by default `image`, which must then be built with EXTRAS=router
+  replicas: 1
+  policy: consistent_hash  # a chat's turns reach one replica if they carry one x-session-id header
+  args: []
+  resources: {}
+  pod: {}

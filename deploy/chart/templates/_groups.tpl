@@ -1,3 +1,18 @@
+{{/* A Deployment's strategy in a StatefulSet's terms. Takes a list: the strategy and the stage. */}}
+{{- define "epd.updateStrategy" -}}
+{{- $strategy := deepCopy (first .) }}
+{{- if eq (toString $strategy.type) "Recreate" }}
+{{- $strategy = dict "type" "RollingUpdate" "rollingUpdate" (dict "maxUnavailable" "100%") }}
+{{- end }}
+{{- with $strategy.rollingUpdate }}
+{{- if not (has (toString (.maxSurge | default 0)) (list "0" "0%")) }}
+{{- fail (printf "%s.strategy: a replica that spans hosts is replaced in place, so maxSurge must be 0." (last $)) }}
+{{- end }}
+{{- $_ := unset . "maxSurge" }}
+{{- end }}
+{{- toJson $strategy }}
+{{- end }}
+
 {{/* A stage whose replicas span hosts: a StatefulSet for each. Takes a list: the root context and the stage. */}}
 {{- define "epd.groups" }}
 {{- $it := . }}
@@ -14,6 +29,9 @@ spec:
   replicas: {{ $own.hosts }}
   serviceName: {{ $name }}-hosts
   podManagementPolicy: Parallel  # no pod can load until all have started
+  {{- with $own.strategy }}
+  updateStrategy: {{ include "epd.updateStrategy" (list . (last $it)) }}
+  {{- end }}
   selector:
     matchLabels: {{- include "epd.selector" $it | nindent 6 }}
       epd/replica: {{ quote $replica }}

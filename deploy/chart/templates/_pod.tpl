@@ -15,11 +15,13 @@ httpGet: {path: {{ first . }}, port: http}
 {{- $group := index . 1 }}
 {{- $stage := last . }}
 {{- $values := $root.Values }}
-{{- $own := get $values $stage -}}
+{{- $own := get $values $stage }}
+{{- $numGpus := include "epd.gpus" . | int }}
+{{- $grace := include "epd.drainSeconds" . | float64 | ceil | int | add 15 -}}
 # Service links would turn a Service named `epd` into settings, such as EPD_PORT=tcp://10.0.0.1:80.
 enableServiceLinks: false
 automountServiceAccountToken: false
-terminationGracePeriodSeconds: 40
+terminationGracePeriodSeconds: {{ $grace }}
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 securityContext:
   runAsNonRoot: true
@@ -36,7 +38,7 @@ containers:
       - torchrun
       - --nnodes={{ $own.hosts }}
       - --node-rank=$(HOST_INDEX)
-      - --nproc-per-node={{ max 1 $own.gpus }}
+      - --nproc-per-node={{ max 1 $numGpus }}
       - --master-addr={{ $group }}-0.{{ include "epd.name" . }}-hosts.{{ $root.Release.Namespace }}.svc
       - --master-port=29500
       - --module
@@ -52,6 +54,7 @@ containers:
       - --port=8000
       {{- else }}
       - --bind=tcp://0.0.0.0:5555
+      - --payload-port=5556
       - --metrics-port=8000
       {{- end }}
       {{- range get (include "epd.stages" . | fromYaml) $stage }}
@@ -70,6 +73,10 @@ containers:
       {{- if $group }}
       - name: HOST_INDEX
         valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+      - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: {{ quote $grace }}}
+      {{- end }}
+      {{- if not (include "epd.variable" (list $root "TRITON_CACHE_DIR")) }}
+      - {name: TRITON_CACHE_DIR, value: /kernels}
       {{- end }}
       {{- range $values.env }}
       - {{ toJson . }}
@@ -78,6 +85,7 @@ containers:
       - {name: http, containerPort: 8000}
       {{- if ne $stage "llm" }}
       - {name: zmq, containerPort: 5555}
+      - {name: payload, containerPort: 5556}
       {{- end }}
     startupProbe:
       {{ include "epd.probe" (list "/health" $group) }}
@@ -99,7 +107,7 @@ containers:
       preStop:
         exec: {command: [sleep, "5"]}
     {{- end }}
-    {{- $gpus := ternary (dict "limits" (dict $values.gpuResource $own.gpus)) dict (gt (int $own.gpus) 0) }}
+    {{- $gpus := ternary (dict "limits" (dict $values.gpuResource $numGpus)) dict (gt $numGpus 0) }}
     resources: {{ merge $gpus $own.resources | toJson }}
     securityContext:
       allowPrivilegeEscalation: false
@@ -107,6 +115,7 @@ containers:
     volumeMounts:
       - {name: key, mountPath: /run/epd, readOnly: true}
       - {name: cache, mountPath: /cache}
+      - {name: kernels, mountPath: /kernels}
       - {name: shm, mountPath: /dev/shm}
       {{- range $values.volumeMounts }}
       - {{ toJson . }}
@@ -123,6 +132,9 @@ volumes:
     {{- else }}
     emptyDir: {}
     {{- end }}
+  # Each pod's own: on a network volume, a pod can read a kernel that another is replacing.
+  - name: kernels
+    emptyDir: {}
   # Ranks talk through shared memory, of which a container has 64 MB.
   - name: shm
     emptyDir: {medium: Memory}

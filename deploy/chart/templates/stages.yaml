@@ -35,7 +35,7 @@ spec:
     apps.kubernetes.io/pod-index: "0"
     {{- end }}
   {{- if eq $stage "llm" }}
-  type: {{ $.Values.service.type }}
+  type: {{ ternary "ClusterIP" $.Values.service.type $.Values.router.enabled }}
   ports:
     - {name: http, port: {{ $.Values.service.port }}, targetPort: http}
   {{- else }}
@@ -57,7 +57,7 @@ spec:
   metrics:
     - type: Pods
       pods:
-        metric: {name: epd_{{ $stage }}_queued_seconds}
+        metric: {name: epd_encoder_queued_seconds}
         target: {type: AverageValue, averageValue: {{ quote $own.autoscaling.queuedSeconds }}}
   {{- with $own.autoscaling.behavior }}
   behavior: {{ toJson . }}

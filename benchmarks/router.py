@@ -1,0 +1,155 @@
+"""vllm-router in front of two replicas: the goldens, each policy's prefix hit rate, and a replica stopped under load.
+
+pip install vllm-router && python -m benchmarks.router
+"""
+
+import argparse
+import base64
+import io
+import itertools
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+from openai.types import CompletionUsage
+from PIL import Image
+
+from tests import goldens, servers
+from tests.paths import MIMO_CHECKPOINT
+
+NUM_CHATS = 24
+NUM_TURNS = 5
+NUM_CLIENTS = 4
+SYSTEM = {"role": "system", "content": "You answer questions about pictures, briefly."}
+# As the chart and Compose start it.
+HEALTH_FLAGS = ["--health-check-endpoint=/ready", "--health-check-interval-secs=5", "--worker-startup-check-interval=1"]
+ROWS = [("round_robin", False), ("cache_aware", False), ("consistent_hash", False), ("consistent_hash", True)]
+
+
+@contextmanager
+def router(program: str, policy: str, replicas: list[servers.Server]) -> Iterator[openai.OpenAI]:
+    port = servers.free_port()
+    command = [program, f"--port={port}", f"--prometheus-port={servers.free_port()}", "--log-level=error"]
+    command += [f"--policy={policy}", *HEALTH_FLAGS, "--worker-urls", *(replica.url for replica in replicas)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            while not is_serving(f"http://127.0.0.1:{port}/v1/models"):
+                if process.poll() is not None:
+                    sys.exit("The router did not start.")
+                time.sleep(0.2)
+            yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        finally:
+            process.kill()
+
+
+def is_serving(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False).is_success
+    return False
+
+
+def ask(client: openai.OpenAI, case: goldens.Case) -> None:
+    case.check(client.chat.completions.create(model="tiny", **case.request(ignore_eos=True)))
+
+
+def hit_rate(client: openai.OpenAI, seed: int, has_session: bool) -> float:
+    """The cached share of later turns' prompts. Chats share a system prompt, and each starts with its own picture."""
+    generator = random.Random(seed)
+    chats = [[SYSTEM, {"role": "user", "content": [picture(generator), words(generator)]}] for _ in range(NUM_CHATS)]
+
+    def take_turn(index: int) -> CompletionUsage:
+        headers = {"x-session-id": f"chat-{seed}-{index}"} if has_session else {}
+        return client.chat.completions.create(
+            model="tiny", messages=chats[index], max_tokens=1, extra_headers=headers
+        ).usage
+
+    usages = []
+    with ThreadPoolExecutor(NUM_CLIENTS) as threads:
+        for _ in range(NUM_TURNS):
+            usages += threads.map(take_turn, generator.sample(range(NUM_CHATS), NUM_CHATS))
+            for chat in chats:
+                chat.append({"role": "assistant", "content": words(generator)["text"]})
+                chat.append({"role": "user", "content": [words(generator)]})
+    later = usages[NUM_CHATS:]
+    return sum(usage.prompt_tokens_details.cached_tokens for usage in later) / sum(one.prompt_tokens for one in later)
+
+
+def picture(generator: random.Random) -> dict:
+    file = io.BytesIO()
+    Image.frombytes("RGB", (16, 16), generator.randbytes(768)).resize((448, 448)).save(file, "JPEG")
+    url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def words(generator: random.Random) -> dict:
+    return {"type": "text", "text": " ".join(generator.choices(["red", "cat", "left", "why", "sky", "two"], k=10))}
+
+
+def stop_under_load(client: openai.OpenAI, victim: servers.Server, number: signal.Signals) -> None:
+    """Any request that fails, or whose answer is not the golden's, raises."""
+    cases = itertools.cycle(goldens.cases("mimo"))
+    answered = []
+    enough = threading.Event()
+
+    def keep_asking() -> None:
+        while not enough.is_set():
+            ask(client, case := next(cases))
+            answered.append(case)
+
+    with ThreadPoolExecutor(NUM_CLIENTS) as threads:
+        clients = [threads.submit(keep_asking) for _ in range(NUM_CLIENTS)]
+        try:
+            victim.wait_until(lambda: len(answered) >= 20 and victim.metric("epd_requests_in_progress"))
+            victim.process.send_signal(number)
+            victim.process.wait(60)
+            goal = len(answered) + 60
+            while len(answered) < goal and not any(client.done() for client in clients):
+                time.sleep(0.1)
+        finally:
+            enough.set()
+        for finished in clients:
+            finished.result()
+    print(f"{number.name} to a replica with requests in progress: all {len(answered)} answers are the goldens'.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--router", type=Path, default="vllm-router", help="its executable")
+    program = str(parser.parse_args().router)
+    with ExitStack() as stack:
+
+        def start_replica() -> servers.Server:
+            return stack.enter_context(servers.llm(MIMO_CHECKPOINT, "--dtype=float32", "--served-model-name=tiny"))
+
+        replicas = [start_replica(), start_replica()]
+        print("Policy            x-session-id  Cached  Requests to each")
+        for seed, (policy, has_session) in enumerate(ROWS):
+            before = [replica.metric("epd_requests_total") for replica in replicas]
+            with router(program, policy, replicas) as client:
+                rate = hit_rate(client, seed, has_session)
+            counts = [
+                int(replica.metric("epd_requests_total") - n) for replica, n in zip(replicas, before, strict=True)
+            ]
+            print(f"{policy:<18}{'yes' if has_session else 'no':<14}{rate:<8.1%}{counts}", flush=True)
+        print(f"One replica, with no router: {hit_rate(replicas[0].client, len(ROWS), has_session=False):.1%}")
+
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            victim = replicas.pop() if len(replicas) > 1 else start_replica()
+            with router(program, "consistent_hash", [*replicas, victim]) as client:
+                for case in (cases := goldens.cases("mimo")):
+                    ask(client, case)
+                print(f"{len(cases)} goldens, with images, video and audio, are right through the router.")
+                stop_under_load(client, victim, number)
+
+
+if __name__ == "__main__":
+    main()
