@@ -11,9 +11,11 @@ from torch import Tensor
 from encoder_service.towers.base import load_towers
 from llm_service.models.decoder import Decoder
 from llm_service.models.drafts.mtp import load_mtp
+from llm_service.models.drafts.qwen_mtp import has_qwen_mtp
 from llm_service.models.layers.state import PagedState, RecurrentState, State
 from llm_service.models.load import check_layout, load_decoder
 from llm_service.models.mimo import MimoDecoder
+from llm_service.models.qwen3_5 import Qwen35Decoder
 from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
@@ -25,7 +27,6 @@ from modeling.matrix import Matrix
 from modeling.options import ModelOptions
 
 META = torch.device("meta")
-_FORMATS = {"fp8": "block FP8", "int4": "INT4", "nvfp4": "NVFP4"}
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,20 @@ def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
     outline, target = Outline(options), Target.of(options)
     family, sizes, scheme = outline.family, check_layout(outline, layout), Scheme.of(outline.config)
 
+    listings: list[Listing] = []
+
     def part(service: str, name: str, built: object, beside: object = None) -> list[str]:
         held = target.held_bytes((built, beside)) - target.held_bytes(beside)
         listing = outline.take_listing(sizes.num_experts)
+        listings.append(listing)
         return [service, name, f"{len(listing.shapes):,}", size_text(held), _shards(listing)]
 
     whole = build_rank(outline, ParallelLayout(), target.dtype)
     parts = [["Service", "Loads", "Tensors", "In memory", "From"], part("llm", "language model", whole)]
     if isinstance(whole, MimoDecoder) and (draft := load_mtp(outline, whole, None)).layers:
         parts.append(part("llm", f"{_count(len(draft.layers), 'MTP layer')}, with --speculative mtp", draft, whole))
+    if isinstance(whole, Qwen35Decoder) and has_qwen_mtp(outline, whole):
+        parts.append(part("llm", "1 MTP layer, with --speculative mtp", load_mtp(outline, whole, None), whole))
     outline.stores.clear()
     if family.towers:
         names = " and ".join(family.towers) + (" towers" if len(family.towers) > 1 else " tower")
@@ -107,7 +113,8 @@ def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
         ["Family", f"{family.name} ({outline.config['architectures'][0]})"],
         ["Inputs", ", ".join(inputs)],
         ["Context", f"{sizes.context:,} tokens"],
-        ["Weights", f"{_FORMATS[scheme.format]}, {packing}" if scheme.format in _FORMATS else "unquantised"],
+        ["Parameters", _describe_size(listings)],
+        ["Weights", f"{scheme.title}, {packing}" if scheme.packings else scheme.title],
         ["Planned for", f"{dtype_name(target.dtype)} on a {'CPU' if target.on_cpu else 'GPU'}"],
         *(
             ["" if index else "KV cache", line]
@@ -150,6 +157,14 @@ def _describe_states(states: Sequence[State], dtype: torch.dtype) -> Iterator[st
         yield f"{size:,} bytes a token, in {layers}" + (f", for the last {window:,} tokens" if window else "")
     if size := _slot_bytes(states):
         yield f"{size_text(size)} a request, in {_count(len(states) - counts.total(), 'recurrent layer')}"
+
+
+def _describe_size(listings: Sequence[Listing]) -> str:
+    num_parameters = sum(listing.num_parameters for listing in listings)
+    num_elements = sum(listing.num_elements for listing in listings)
+    if num_elements == num_parameters:
+        return f"{num_parameters:,}"
+    return f"{num_parameters:,}, stored as {num_elements:,} elements with their scales"
 
 
 def _shards(listing: Listing) -> str:

@@ -7,9 +7,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Format = Literal["plain", "fp8", "int4", "nvfp4", "int8"]
+from protocol.errors import SetupError
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+Format = Literal["plain", "fp8", "int4", "uint4", "nvfp4", "mxfp4", "nf4", "int8"]
+
+# The NF4 values of QLoRA (Dettmers et al., 2023): quantiles of a normal distribution.
+NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+_CODE_VALUES = {"int4": range(-8, 8), "uint4": range(16), "nvfp4": _E2M1, "mxfp4": _E2M1, "nf4": NF4}
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,10 @@ class Matrix:
     plain   the model's dtype                                           none
     fp8     float8_e4m3fn                                               float32; the group is a power of two <= 128
     int4    uint8 [..., out, in / 2], low nibble first, offset by 8     the model's dtype
-    nvfp4   uint8 [..., out, in / 2], low nibble first, e2m1            float8_e4m3fn, times `row_scale`
+    uint4   the same, offset by each group's zero point                 int32, from `with_zero_points`
+    nvfp4   the same, e2m1                                              float8_e4m3fn, times `row_scale`
+    mxfp4   the same, e2m1                                              int8: the bits of a float32's exponent
+    nf4     the same, indices into `NF4`                                float32
     int8    int8; made while loading, for a CPU                         none: only `row_scale`
     """
 
@@ -37,7 +50,7 @@ class Matrix:
 
     @property
     def num_inputs(self) -> int:
-        return self.data.shape[-1] * (2 if self.format in ("int4", "nvfp4") else 1)
+        return self.data.shape[-1] * (2 if self.format in _CODE_VALUES else 1)
 
     @property
     def nbytes(self) -> int:
@@ -52,13 +65,33 @@ class Matrix:
         if self.format == "fp8":
             values = self.data.float()
         else:
-            codes = torch.stack((self.data & 15, self.data >> 4), -1).flatten(-2).int()
-            if self.format == "int4":
-                values = codes.float() - 8
-            else:
-                values = torch.tensor([*_E2M1, *(-v for v in _E2M1)], device=codes.device)[codes]
-        values = values * self.scale.float().repeat_interleave(self.group, -1)[..., : values.shape[-1]]
+            table = torch.tensor(_CODE_VALUES[self.format], dtype=torch.float32, device=self.data.device)
+            values = table[unpack_codes(self.data).int()]
+        scale = self.scale
+        if self.format == "uint4":
+            values = values - self._spread(scale & 15)
+            scale = (scale & ~15).view(torch.float32)
+        elif self.format == "mxfp4":
+            scale = ((scale.int() & 255) << 23).view(torch.float32)
+        values = values * self._spread(scale)
         return (values if self.row_scale is None else values * self.row_scale).to(dtype)
+
+    def _spread(self, by_group: Tensor) -> Tensor:
+        return by_group.float().repeat_interleave(self.group, -1)[..., : self.num_inputs]
+
+
+def unpack_codes(data: Tensor) -> Tensor:
+    """uint8 [..., n / 2] to [..., n], low nibble first."""
+    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def pack_codes(codes: Tensor) -> Tensor:
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
+
+
+def with_zero_points(scales: Tensor, zeros: Tensor) -> Tensor:
+    """The bits of each float32 scale, with its zero point in the last four, which a 16-bit scale leaves free."""
+    return scales.float().contiguous().view(torch.int32) & ~15 | zeros.int()
 
 
 def as_int8(matrix: Matrix) -> Matrix:
@@ -77,7 +110,10 @@ def noting_blocks(matrix: Matrix) -> Matrix:
 
 
 def join_rows(matrices: Sequence[Matrix]) -> Matrix:
-    """One matrix whose output is the others' side by side."""
+    """One matrix whose output is the others' side by side. Parts that are stored differently are unpacked."""
+    if len({_kind(matrix) for matrix in matrices}) > 1:
+        dtype = next((matrix.data.dtype for matrix in matrices if matrix.format == "plain"), torch.bfloat16)
+        matrices = [Matrix("plain", matrix.dense(dtype)) for matrix in matrices]
     return matrices[0] if len(matrices) == 1 else _combine(matrices, lambda parts: torch.cat(parts, -2))
 
 
@@ -89,9 +125,14 @@ def stack_made(count: int, make: Callable[[int], Matrix]) -> Matrix:
     return out
 
 
+def _kind(matrix: Matrix) -> str:
+    return f"{matrix.format} in groups of {matrix.group}" if matrix.group else matrix.format
+
+
 def _combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> Matrix:
     first = matrices[0]
-    assert all((m.format, m.group) == (first.format, first.group) for m in matrices)
+    if len(kinds := sorted({_kind(matrix) for matrix in matrices})) > 1:
+        raise SetupError(f"The experts of one layer must be stored alike, and these are {' and '.join(kinds)}.")
 
     def each(parts: list[Tensor | None]) -> Tensor | None:
         return None if parts[0] is None else how([part for part in parts if part is not None])

@@ -125,7 +125,7 @@ class Decoder(ABC):
                 self.head = Vocabulary(head, shard.wide.tp, self.sizes)
         else:
             body.discard("embed_tokens.weight")
-            head.discard("weight")
+            head.skip("")
         self.blocks = [self.read_block(layers / index, index) for index in self.layers]
         if self.is_last:
             self.norm = self.norm_at(body / "norm")

@@ -18,6 +18,7 @@ from huggingface_hub import errors, parse_safetensors_file_metadata
 from torch import Tensor
 
 from modeling.loading.checkpoint import Checkpoint
+from modeling.loading.formats.configs import check_modelslim
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
 
@@ -28,6 +29,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -57,6 +59,17 @@ class Listing:
 
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     shards: dict[str, int] = field(default_factory=dict)  # each file's bytes
+    packed: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the quantised matrices, by prefix
+
+    @property
+    def num_parameters(self) -> int:
+        """As if it were not quantised."""
+        plain = (shape for name, shape in self.shapes.items() if not self._is_packing(name))
+        return sum(map(math.prod, (*plain, *self.packed.values())))
+
+    def _is_packing(self, name: str) -> bool:
+        owner = name.partition(".weight")[0] if ".weight" in name else name.rpartition(".")[0]
+        return name.endswith(("_scale", "_scale_inv")) or (f"{owner}." in self.packed and not name.endswith(".bias"))
 
     @property
     def num_elements(self) -> int:
@@ -77,7 +90,10 @@ class Outline(Checkpoint):
         index = self.json("model.safetensors.index.json", optional=True).get("weight_map")
         names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]
         with ThreadPoolExecutor(8) as threads:
-            return any(list(threads.map(self.has, names)))
+            has_any = any(list(threads.map(self.has, names)))
+        if not has_any:
+            check_modelslim(self)
+        return has_any
 
     def has(self, name: str) -> bool:
         if name not in self._headers:
@@ -101,8 +117,13 @@ class Outline(Checkpoint):
                 for expert in range(1, num_experts):
                     store.asked[name := f"{first[1]}{expert}{first[2]}"] = shape
                     if self.has_weights:
-                        store.read(name, shape, (), dtype)
+                        is_text = ".quant_state." in name  # bitsandbytes' JSON, whose length varies
+                        store.read(name, store.shape(name) if is_text else shape, (), dtype)
+            for first in filter(None, map(_FIRST_EXPERT.fullmatch, store.packed)):
+                others = (f"{first[1]}{expert}{first[2]}" for expert in range(1, num_experts))
+                listing.packed |= dict.fromkeys(others, store.packed[first[0]])
             listing.shapes |= store.asked
+            listing.packed |= store.packed
             if self.has_weights:
                 store.finish()
                 files = {store.folder + store.files[part] for name in store.asked for part in store.views[name][0]}

@@ -1,92 +1,102 @@
 """Reads a slice of a weight matrix from any of the published on-disk formats, exactly."""
 
-import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from modeling.loading.checkpoint import Config
-from modeling.loading.weights import ALL, Weights
+from modeling.loading.formats.base import ALL, FP8, Packing, Shape, Tensors
+from modeling.loading.formats.configs import find_packings
+from modeling.loading.formats.fp4 import Nvfp4
+from modeling.loading.formats.fp8 import BlockFp8
+from modeling.loading.formats.int4 import PackQuantized
 from modeling.matrix import Format, Matrix, as_int8
-from protocol.errors import SetupError
 
-FP8 = torch.float8_e4m3fn
+__all__ = ["FP8", "Scheme", "usable"]
+
+_UNPACKED_ROWS = 8192  # at a time: unpacking goes through float32, and a head has a quarter of a million rows
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a checkpoint's packed matrices are stored. Which matrices are packed is told from the tensors themselves."""
+    """How a checkpoint's packed matrices are stored. Which matrices are packed is told from the tensors themselves.
+
+    Where a checkpoint mixes formats, the first three fields describe the last of `announced`.
+    """
 
     format: Format = "plain"
     group: int = 1  # inputs that share a scale
     block_rows: int = 1  # fp8: outputs that share it
+    announced: tuple[Packing, ...] = ()
 
     @classmethod
     def of(cls, config: Config) -> "Scheme":
-        described = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
-        if not described:
+        packings = find_packings(config)
+        if not packings:
             return cls()
-        method = described.get("quant_method")
-        groups = [group.get("weights") for group in (described.get("config_groups") or {}).values()]
-        match described, groups:
-            case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}, _:
-                return cls("fp8", columns, rows)
-            case {"quant_method": "modelopt", "quant_algo": "NVFP4"}, _:
-                return cls("nvfp4", 16)  # the format fixes it
-            case {"format": "pack-quantized"}, [{"num_bits": 4, "symmetric": True, "group_size": int(size)}] if (
-                size > 0
-            ):
-                return cls("int4", size)
-        raise SetupError(
-            f"This checkpoint's quantisation ({method}) is not supported. "
-            "Block FP8, symmetric grouped INT4 (compressed-tensors) and NVFP4 (ModelOpt) are."
-        )
+        main = packings[-1]
+        return cls(main.format, main.group, getattr(main, "block_rows", 1), packings)
+
+    @cached_property
+    def packings(self) -> tuple[Packing, ...]:
+        """Without a config, each format is taken in its commonest layout."""
+        usual: dict[Format, tuple[Packing, ...]] = {
+            "fp8": (BlockFp8(self.block_rows, self.group),),
+            "int4": (PackQuantized(self.group, symmetric=True),),
+            "nvfp4": (Nvfp4(),),
+        }
+        return self.announced or usual.get(self.format, ())
+
+    @property
+    def title(self) -> str:
+        return " and ".join(dict.fromkeys(packing.title for packing in self.packings)) or "unquantised"
 
     @property
     def column_step(self) -> int:
         """Slices of a matrix's inputs must start and end on a multiple of this."""
-        return {"plain": 1, "fp8": min(16, self.group)}.get(self.format, self.group)
+        return max((packing.column_step for packing in self.packings), default=1)
 
-    def is_packed(self, weights: Weights, *, published: bool) -> bool:
-        mark = {"fp8": "weight_scale_inv", "int4": "weight_packed", "nvfp4": "weight_scale_2"}.get(self.format)
-        return mark is not None and weights.has(mark, published=published)
+    def is_packed(self, weights: Tensors, *, published: bool) -> bool:
+        return self._find(weights, published) is not None
 
     def read(
-        self, weights: Weights, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL, *, published: bool
+        self, weights: Tensors, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL, *, published: bool
     ) -> Matrix:
         """`matrix[rows, columns]`. `published` says whether the publisher packs it, for random weights to follow."""
-        if not self.is_packed(weights, published=published):
-            return usable(Matrix("plain", weights.read("weight", shape, rows, columns)), weights)
-        num_rows, width = shape
-        start, stop, _ = columns.indices(width)
+        matrix = self._read_packed(weights, shape, rows, columns, published)
+        return usable(matrix or Matrix("plain", weights.read("weight", shape, rows, columns)), weights)
 
-        def part(name: str, per: int, stored: torch.dtype | None = None, dtype: torch.dtype | None = None) -> Tensor:
-            taken = slice(start // per, stop // per)
-            return weights.read(name, [num_rows, width // per], rows, taken, stored=stored, dtype=dtype)
+    def unpack(
+        self, weights: Tensors, shape: Shape, dtype: torch.dtype, rows: slice = ALL, columns: slice = ALL
+    ) -> Tensor | None:
+        """For the layers that have no packed form: towers, routers and the vocabulary. None if it is stored plain."""
+        matrix = self._read_packed(weights, shape, rows, columns, published=False)
+        if matrix is None:
+            return None
+        starts = range(0, matrix.num_outputs, _UNPACKED_ROWS)
+        return torch.cat([matrix[start : start + _UNPACKED_ROWS].dense(dtype) for start in starts])
 
-        if self.format == "int4":
-            weights.read("weight_shape", [2], stored=weights.stored_dtype("weight_shape", published=torch.int32))
-            data = part("weight_packed", 8, torch.int32).view(torch.uint8)
-            return usable(Matrix("int4", data, part("weight_scale", self.group), group=self.group), weights)
-        if self.format == "nvfp4":
-            data, scale = part("weight", 2, torch.uint8), part("weight_scale", self.group, FP8)
-            row_scale = weights.scalar("weight_scale_2").expand(len(data), 1).contiguous()
-            return usable(Matrix("nvfp4", data, scale, row_scale, self.group), weights)
-        # A slice that cuts a block gets the same scales on a finer grid.
-        group = self.group if columns == ALL else math.gcd(self.group, stop - start)
-        by_row = self.read_grid(weights, -(-num_rows // self.block_rows), width)
-        by_row = by_row[torch.arange(num_rows, device=weights.device)[rows] // self.block_rows]
-        scale = by_row[:, torch.arange(start, stop, group, device=weights.device) // self.group]
-        data = weights.read("weight", shape, rows, columns, stored=FP8)
-        return usable(Matrix("fp8", data, scale, group=group), weights)
-
-    def read_grid(self, weights: Weights, num_blocks: int, width: int) -> Tensor:
+    def read_grid(self, weights: Tensors, num_blocks: int, width: int) -> Tensor:
         """The block scales of an FP8 matrix."""
         return weights.read("weight_scale_inv", [num_blocks, -(-width // self.group)], dtype=torch.float32)
 
+    def _find(self, weights: Tensors, published: bool) -> Packing | None:
+        return next((packing for packing in self.packings if packing.holds(weights, published=published)), None)
 
-def usable(matrix: Matrix, weights: Weights) -> Matrix:
+    def _read_packed(
+        self, weights: Tensors, shape: Shape, rows: slice, columns: slice, published: bool
+    ) -> Matrix | None:
+        packing = self._find(weights, published)
+        if packing is None:
+            return None
+        weights.note_packed(shape)
+        rows, columns = (slice(*part.indices(size)[:2]) for part, size in zip((rows, columns), shape, strict=True))
+        return packing.read(weights, shape, rows, columns)
+
+
+def usable(matrix: Matrix, weights: Tensors) -> Matrix:
     """Unpacks it for float32, which is exact, and for a CPU, which has no kernel that reads it packed."""
     if weights.int8:
         return as_int8(matrix)

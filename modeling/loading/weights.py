@@ -12,9 +12,9 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
+from typing import Protocol, cast
 
 import torch
 from safetensors import SafetensorError
@@ -22,23 +22,30 @@ from torch import Tensor
 from tqdm import tqdm
 
 from modeling.loading.checkpoint import Checkpoint
+from modeling.loading.formats.base import ALL as ALL
+from modeling.loading.formats.base import Shape
+from modeling.loading.formats.configs import check_modelslim
 from modeling.loading.outline import Outline
+from modeling.loading.quantised import Scheme
 from protocol.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
-ALL = slice(None)
-Shape = tuple[int, ...]
 View = tuple[tuple[str, ...], Callable[..., Tensor] | None]  # stored tensors, and how to make one of them
 
 _MAX_MAPPED_BYTES = 1 << 30
 _QUIET_SECONDS = 2  # a load that is over by then shows no progress
 _LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
 # What exporters save beside the weights: rotary tables, and scales for activations, which we do not quantise.
-_UNUSED = (".rotary_emb.inv_freq", ".input_scale", ".q_scale", ".prob_scale")
+_UNUSED = (
+    *(".rotary_emb.inv_freq", ".input_scale", ".input_global_scale", ".input_zero_point"),
+    *(".q_scale", ".q_proj.output_scale", ".prob_scale", ".prob_output_scale"),
+)
 
 
 class Store(Protocol):
+    packed: dict[str, Shape]  # the matrices that were read from packed tensors, by prefix
+
     def has(self, name: str) -> bool | None:
         """None where there are no files to ask."""
 
@@ -62,6 +69,7 @@ class Weights:
     dtype: torch.dtype
     prefix: str = ""
     int8: bool = False  # whether matrices are rounded to it as they are read
+    scheme: Scheme = field(default_factory=Scheme)
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -88,8 +96,14 @@ class Weights:
     ) -> Tensor:
         """`tensor[index]` on the device, in `dtype` or else the model's. Only that slice is read.
 
-        `stored` is for packed data: the file must have that dtype, and it is kept.
+        `stored` is for packed data: the file must have that dtype, and it is kept. Without it, a matrix that the
+        checkpoint stores packed is unpacked.
         """
+        if self.scheme.packings and stored is None and len(shape) == 2 and name.endswith("weight"):
+            owner = replace(self, prefix=self.prefix + name.removesuffix("weight"))
+            slices = cast(tuple[slice, ...], index)
+            if (unpacked := self.scheme.unpack(owner, tuple(shape), dtype or self.dtype, *slices)) is not None:
+                return unpacked
         tensor = self.store.read(self.prefix + name, tuple(shape), index, stored)
         # Always a copy, so that nothing keeps a shard mapped.
         return tensor.to(self.device, stored or dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -103,6 +117,9 @@ class Weights:
         """`scalar` on the host. The meta device has no values, and gives 1."""
         value = self.scalar(name)
         return 1.0 if value.is_meta else float(value)
+
+    def note_packed(self, shape: Shape) -> None:
+        self.store.packed[self.prefix] = shape
 
     def discard(self, name: str) -> None:
         """Declares that one tensor, if it is there, is left out on purpose."""
@@ -127,7 +144,10 @@ class FileStore:
         self._mapped_bytes = 0
         self.on_read: Callable[[int], object] = lambda count: None
         self.asked: dict[str, Shape] = {}
+        self.packed: dict[str, Shape] = {}
         index = checkpoint.json(f"{folder}model.safetensors.index.json", optional=True)
+        if not index and not checkpoint.has(f"{folder}model.safetensors"):
+            check_modelslim(checkpoint)
         self.files: dict[str, str] = index.get("weight_map") or self._list("model.safetensors")
         if not isinstance(self.files, dict) or not all(isinstance(file, str) for file in self.files.values()):
             raise SetupError(f"The weight_map in the index of {checkpoint.name} must map tensors to file names.")
@@ -213,6 +233,7 @@ class RandomStore:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.asked: dict[str, Shape] = {}
+        self.packed: dict[str, Shape] = {}
 
     def has(self, name: str) -> None:
         return None
@@ -233,12 +254,16 @@ class RandomStore:
             values = torch.randint(
                 limits.min, limits.max, shape, generator=generator, device=self._device, dtype=stored
             )
-            if name.endswith("weight_packed"):  # -8 becomes 0: with a mean below 0, all tokens would route alike
+            if name.endswith("weight_scale"):  # exponents of about -7
+                values = 119 + values % 3
+            elif stored == torch.int32:  # -8 becomes 0: with a mean below 0, all tokens would route alike
                 values |= (~(values | values >> 1 | values >> 2 | values >> 3) & 0x11111111) << 3
             return values[index]
         values = torch.randn(shape, generator=generator, device=self._device)[index]
         # Sized to keep activations near 1, so that routers spread their tokens and nothing overflows.
-        if "_scale" in name:
+        if name.endswith("global_scale"):  # a divisor
+            values = 250 + values
+        elif "_scale" in name or name.endswith((".scales", ".absmax")):
             values = (1 + 0.1 * values.clamp(-3, 3)) * (1.0 if stored else 0.004)
         elif len(shape) > 1:
             if "o_proj" in name:  # random attention averages a prompt: at full gain, deep layers see all tokens alike
@@ -266,16 +291,17 @@ def open_weights(
     unlisted: str | None = None,
 ) -> Iterator[Weights]:
     """Yields the checkpoint's tensors. On leaving, any whose name matches `owns` must have been read or skipped."""
+    over = partial(Weights, device=device, dtype=dtype, scheme=Scheme.of(checkpoint.config))
     if isinstance(checkpoint, Outline):
         outlined = FileStore(checkpoint, owns, folder, unlisted) if checkpoint.has_weights else RandomStore(device)
         checkpoint.stores.append(outlined)
-        yield Weights(outlined, device, dtype)
+        yield over(outlined)
     elif checkpoint.options.load_format == "dummy" or device.type == "meta":
-        yield Weights(RandomStore(device), device, dtype)
+        yield over(RandomStore(device))
     else:
         store = FileStore(checkpoint, owns, folder, unlisted)
         with _progress(len(store.unread)) as store.on_read:
-            yield Weights(store, device, dtype)
+            yield over(store)
         store.finish()
 
 

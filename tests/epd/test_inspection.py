@@ -10,6 +10,7 @@ from epd.cli import main
 from epd.inspection import Target, inspect
 from llm_service.models.load import load_decoder
 from llm_service.parallel.group import Group
+from llm_service.parallel.layout import ParallelLayout
 from llm_service.parallel.ranks import Ranks
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
@@ -98,6 +99,25 @@ def test_a_config_alone_gives_the_size_of_the_published_files(reference):
     )
     assert found["1"] == [f"{912_210_767_872 / 2**30:.1f} GiB", "40,960 B", "20,480 B", "280.0 MiB"]
     assert found["Headers"][0].startswith("No weight files were read")
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("qwen2.5-vl-3b", "3,754,622,976"),
+        ("qwen2.5-vl-7b", "8,292,166,656"),
+        ("qwen3-vl-4b", "4,437,815,808"),
+        ("qwen3-vl-8b", "8,767,123,696"),
+        ("qwen3-vl-30b-a3b", "31,070,754,032"),
+        ("qwen3.5-9b", "9,653,104,368"),
+        ("qwen3.5-27b", "27,781,427,952"),
+        ("qwen3.5-35b-a3b", "35,951,822,704"),
+        ("minimax-m2", "stored as 228,703,644,928 elements with their scales"),
+    ],
+)
+def test_a_published_config_gives_the_published_parameters(reference, name, count):
+    report = inspect(ModelOptions(str(reference / "models/published" / name)), ParallelLayout(pp=2))
+    assert rows(report)["Parameters"][0].endswith(count)
 
 
 def test_a_layout_is_listed_by_stage(capsys):

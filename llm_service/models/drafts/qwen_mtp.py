@@ -41,9 +41,14 @@ class QwenMtp(Draft):
         return self.head.logits(output).argmax(-1)
 
 
+def has_qwen_mtp(checkpoint: Checkpoint, model: Qwen35Decoder) -> bool:
+    with open_weights(checkpoint, model.device, model.embedding.rows.dtype, owns="$^") as weights:
+        return weights.has("mtp.norm.weight", published=bool(model.config.get("mtp_num_hidden_layers")))
+
+
 def load_qwen_mtp(checkpoint: Checkpoint, model: Qwen35Decoder, num_guesses: int) -> QwenMtp:
+    if not has_qwen_mtp(checkpoint, model):
+        raise SetupError(f"{checkpoint.name} has no MTP layer: fine-tuning and quantising often drop it.")
+    require(model.config, mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
     with open_weights(checkpoint, model.device, model.embedding.rows.dtype, owns=r"mtp\.") as weights:
-        if not weights.has("mtp.norm.weight", published=bool(model.config.get("mtp_num_hidden_layers"))):
-            raise SetupError(f"{checkpoint.name} has no MTP layer: fine-tuning and quantising often drop it.")
-        require(model.config, mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
         return QwenMtp(weights / "mtp", model, num_guesses)

@@ -15,6 +15,7 @@ def read_kv_scales(weights: Weights) -> tuple[float, float]:
 
     def read(part: str) -> float:
         names = [*(f"{owner}{part}_scale" for owner in ("", f"{part}_proj.", *_OWNERS)), "kv_scale"]
+        names.append(f"{part}_proj.output_scale")  # Quark's
         found = [weights.number(name) for name in names if weights.has(name, published=False)]
         return found[0] if found and found[0] > 0 else 1.0  # exporters write -1 for "not calibrated"
 

@@ -32,22 +32,23 @@ def read_mimo_qkv(weights: Weights, shard: Shard, heads: Heads, config: Config) 
         for chunk in range(own.start // count, -(-own.stop // count)):
             start, stop = max(0, own.start - chunk * count), min(count, own.stop - chunk * count)
             taken = slice(chunk * stride + shift + start, chunk * stride + shift + stop)
-            shape = [num_chunks * stride, hidden]
-            data = weights.read(f"{source}.weight", shape, taken, stored=None if grids is None else FP8)
+            shape = num_chunks * stride, hidden
             if grids is None:
-                pieces.append(Matrix("plain", data))
+                pieces.append(scheme.read(weights / source, shape, taken, published=True))
             else:
+                data = weights.read(f"{source}.weight", shape, taken, stored=FP8)
                 blocks = torch.arange(base + start, base + stop, device=weights.device) // scheme.block_rows
                 pieces.append(Matrix("fp8", data, grids[chunk][blocks], group=scheme.group))
         base += count
-    return usable(join_rows(pieces), weights)
+    return join_rows(pieces) if grids is None else usable(join_rows(pieces), weights)
 
 
 def _read_grids(weights: Weights, shard: Shard, rows: dict[str, int], num_chunks: int, hidden: int) -> Tensor | None:
     """[chunks, blocks of one chunk, input blocks]. None if unquantised, or quantised anew on ordinary grids."""
     scheme = shard.scheme
     blocks = {name: num_chunks * -(-count // scheme.block_rows) for name, count in rows.items()}
-    if scheme.format != "fp8" or not all(scheme.is_packed(weights / name, published=True) for name in rows):
+    is_by_block = scheme.format == "fp8" and scheme.block_rows > 1
+    if not is_by_block or not all(weights.has(f"{name}.weight_scale_inv", published=True) for name in rows):
         return None
     found = {name: weights.shape(f"{name}.weight_scale_inv", published=(n,))[0] for name, n in blocks.items()}
     if found != blocks and "qkv_proj" not in rows:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling.kernels.triton.fp8 import readable, widen
 from modeling.kernels.triton.overlap import prefetch
-from modeling.matrix import Matrix
+from modeling.matrix import NF4, Matrix
 
 
 def matrix_arguments(matrix: Matrix, tile_inputs: int) -> dict[str, Any]:
@@ -81,6 +81,21 @@ def repeat(factors: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return factors
 
 
+@triton.constexpr_function
+def _nf4_value(code: int) -> float:
+    return NF4[code]
+
+
+@triton.jit
+def _look_up_nf4(codes: tl.tensor, FIRST: tl.constexpr, BIT: tl.constexpr) -> tl.tensor:
+    """float32, by a tree of choices on the codes' bits from `BIT` down. Those above have led to entry `FIRST`."""
+    if BIT == 1:
+        return tl.where(codes & 1 != 0, _nf4_value(FIRST + 1), _nf4_value(FIRST))
+    else:
+        upper = _look_up_nf4(codes, FIRST + BIT, BIT // 2)
+        return tl.where(codes & BIT != 0, upper, _look_up_nf4(codes, FIRST, BIT // 2))
+
+
 @triton.jit
 def load_weights(
     data: tl.tensor, scale: tl.tensor, rows: tl.tensor, step: tl.tensor, dtype: tl.constexpr,
@@ -94,14 +109,23 @@ def load_weights(
         factors = load_scales(scale, first_rows, step, INPUTS, GROUP, RUN, TILE_IN)
         if FORMAT == "fp8" or FORMAT == "fp8_blocks":
             values = widen(load_data(data, rows, step, INPUTS, TILE_IN)).to(tl.float32)
+        elif FORMAT == "nf4":
+            pairs = load_data(data, rows, step, INPUTS // 2, TILE_IN // 2).to(tl.int32)
+            values = tl.interleave(_look_up_nf4(pairs, 0, 8), _look_up_nf4(pairs >> 4, 0, 8))
         else:
             # Converting integers is slower than memory, so a byte's codes are laid into the bits of two floats instead.
             codes = load_data(data, rows, step, INPUTS // 2, TILE_IN // 2).to(tl.int32) * 0x1001 & 0x000F000F
             if FORMAT == "int4":
                 values = _halves(codes | 0x43004300, dtype) - 136  # 128 + code
+            elif FORMAT == "uint4":
+                values = _halves(codes | 0x43004300, dtype)
+                values -= repeat(((factors & 15) + 128).to(tl.float32).to(values.dtype), RUN)
+                factors = (factors & -16).to(tl.float32, bitcast=True)
             else:
                 # 0x81C081C0: with the sign on top and the rest around the binary point, it reads as value / 2**126.
                 values = _halves(codes * 0x1040 & -0x7E3F7E40, dtype) * 2.0**126
+            if FORMAT == "mxfp4":
+                factors = ((factors.to(tl.int32) & 255) << 23).to(tl.float32, bitcast=True)
             factors = factors.to(tl.float32).to(values.dtype)
         return (values * repeat(factors, RUN)).to(dtype)
 

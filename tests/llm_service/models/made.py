@@ -93,6 +93,16 @@ def _block_fp8(matrix):
     return codes, scales, codes.float() * spread
 
 
+def _mxfp4(matrix):
+    """As `_block_fp8`: two e2m1 codes to a byte, the first one low, and a biased exponent for each 32 inputs."""
+    sizes, groups = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), matrix.unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(2, keepdim=True) / 6).log2().ceil()
+    nearest = ((groups.abs() / 2**exponents)[..., None] - sizes).abs().argmin(-1)
+    codes = (nearest + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+    values = (sizes[nearest] * groups.sign() * 2**exponents).flatten(1)
+    return codes[:, ::2] | codes[:, 1::2] << 4, (exponents[..., 0] + 127).to(torch.uint8), values
+
+
 def _quantise(exact, pattern):
     """What is stored. `exact` takes the values that it stands for."""
     stored = dict(exact)
@@ -126,8 +136,14 @@ def _mimo(layout):
         stored = _quantise(exact, r"(gate|up|down)_proj") if "fp8" in layout else dict(exact)
         for layer in range(3):
             _chunk_qkv(exact, stored, f"model.layers.{layer}.self_attn.", layout)
+        for name in filter(re.compile(r"experts\.\d").search, exact) if "mxfp4" in layout else ():
+            del stored[f"{name}_scale_inv"]
+            stored[name], stored[f"{name}_scale"], exact[name] = _mxfp4(exact[name])
         return stored
 
+    if "mxfp4" in layout:  # V2.6
+        described = FP8["quantization_config"] | {"store_dtype": "mxfp4", "mxfp4_block_size": 32}
+        return native, config | {"quantization_config": described}, store
     return native, config | (FP8 if layout != "fused" else {}), store
 
 

@@ -6,7 +6,7 @@ import torch
 from protocol.errors import SetupError
 from protocol.generation import Sampling, Submit
 from tests.llm_service import engines
-from tests.llm_service.models.made import Made, prompt_of
+from tests.llm_service.models.made import FP8, Made, _quantise, prompt_of
 from tests.llm_service.models.made_qwen import ARCHITECTURES, matrices_of, random_model, rope, save, stacked
 
 
@@ -28,6 +28,17 @@ def test_as_transformers_saves_it(architecture, tmp_path, device):
 def test_experts_stacked_as_published(architecture, transposed, width, tmp_path, device):
     model = random_model(architecture, moe_intermediate_size=width)
     check(save(model, tmp_path, stacked(dict(matrices_of(model)), transposed=transposed)), device)
+
+
+@pytest.mark.parametrize("architecture", ["Qwen3VLMoe", "Qwen3_5Moe"])
+def test_block_fp8_as_published(architecture, tmp_path, device):
+    """Qwen3-VL's experts stay stacked, with their scales transposed too. Qwen3.5's are stored apart."""
+    model = random_model(architecture, moe_intermediate_size=256)
+    exact = dict(matrices_of(model))
+    stored = _quantise(exact, r"layers.*(_proj|in_proj_qkv|in_proj_z)\.weight")
+    for name, matrix in matrices_of(model):
+        matrix.copy_(exact[name])
+    check(save(model, tmp_path, stacked(stored, transposed=True) if "VL" in architecture else stored, **FP8), device)
 
 
 def test_dense_layers_among_sparse_ones(tmp_path, device):

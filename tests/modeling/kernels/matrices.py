@@ -2,9 +2,9 @@
 
 import torch
 
-from modeling.matrix import Matrix
+from modeling.matrix import Matrix, with_zero_points
 
-GROUPS = {"plain": 0, "fp8": 128, "int4": 32, "nvfp4": 16}
+GROUPS = {"plain": 0, "fp8": 128, "int4": 32, "uint4": 128, "nvfp4": 16, "mxfp4": 32, "nf4": 64}
 
 
 def random_matrix(format, *shape, dtype, device, group=None):
@@ -19,5 +19,12 @@ def random_matrix(format, *shape, dtype, device, group=None):
         return Matrix(format, data.view(torch.float8_e4m3fn), scale * size, group=group)
     if format == "int4":
         return Matrix(format, data, (scale * size / 4).to(dtype), group=group)
+    if format == "uint4":
+        zeros = torch.randint_like(scale, 16)
+        return Matrix(format, data, with_zero_points((scale * size / 6).bfloat16(), zeros), group=group)
+    if format == "mxfp4":
+        return Matrix(format, data, (127 + (scale * size / 3).log2()).to(torch.uint8).view(torch.int8), group=group)
+    if format == "nf4":
+        return Matrix(format, data, scale * size * 2, group=group)
     row_scale = torch.empty(*rows, 1, device=device).uniform_(size / 4, size / 2)
     return Matrix(format, data, scale.to(torch.float8_e4m3fn), row_scale, group)

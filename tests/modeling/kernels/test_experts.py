@@ -40,7 +40,7 @@ def test_route(device, dtype, count, top_k, biased, softmax, normalise, num_toke
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("format", "width"), [("plain", 6), ("fp8", 32), ("int4", 32), ("nvfp4", 48)])
+@pytest.mark.parametrize(("format", "width"), [("plain", 6), ("fp8", 32), ("int4", 32), ("nvfp4", 48), ("mxfp4", 32)])
 @pytest.mark.parametrize("num_tokens", [1, 26])
 def test_experts(device, dtype, format, width, num_tokens):
     experts = make_experts(format, 3, width, 96, dtype=dtype, device=device)
@@ -104,6 +104,7 @@ def test_padding_and_other_ranks_choices_add_nothing(device, first):
         ("fp8", 16, 1536, 3072, 8),
         ("int4", 16, 2048, 7168, 8),
         ("nvfp4", 16, 2048, 7168, 8),
+        ("mxfp4", 16, 2048, 4096, 8),
         ("plain", 4, 9216, 6144, 2),
     ],
 )

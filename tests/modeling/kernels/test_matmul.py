@@ -20,10 +20,24 @@ def test_sizes_that_end_inside_a_tile(device, dtype, format, group, num_tokens, 
     check(random_matrix(format, 70, inputs, dtype=dtype, device=device, group=group), num_tokens, dtype, device)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", ["uint4", "mxfp4", "nf4"])
+@pytest.mark.parametrize(("num_tokens", "inputs"), [(1, 288), (17, 160), (257, 32)], ids=["one", "whole", "unpacked"])
+def test_other_codes_of_four_bits(device, dtype, format, num_tokens, inputs):
+    check(random_matrix(format, 70, inputs, dtype=dtype, device=device), num_tokens, dtype, device)
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     ("format", "outputs", "inputs"),
-    [("fp8", 13568, 4096), ("nvfp4", 7168, 2048), ("int4", 4096, 4096), ("plain", 2112, 7168)],
+    [
+        ("fp8", 13568, 4096),
+        ("nvfp4", 7168, 2048),
+        ("int4", 4096, 4096),
+        ("plain", 2112, 7168),
+        ("uint4", 4608, 3584),
+        ("nf4", 4608, 3584),
+    ],
 )
 @pytest.mark.parametrize("num_tokens", [1, 32, 128, 200, 1000])
 def test_published_sizes(device, format, outputs, inputs, num_tokens):
