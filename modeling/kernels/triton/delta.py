@@ -13,6 +13,7 @@ from torch import Tensor
 
 from modeling.kernels.delta import NORM_EPS, DeltaMemory
 from modeling.kernels.paged import Sequences
+from modeling.kernels.triton.overlap import await_inputs, can_overlap
 
 _MAX_SPLITS = 32  # programs that share a long sequence's tiles or chunks
 _PLACES = ["starts", "lengths"]  # views of one upload, at any alignment
@@ -28,7 +29,7 @@ def convolve(x: Tensor, taps: Tensor, rings: Tensor, slots: Tensor, sequences: S
             x, x.stride(0), taps, rings, out, slots, sequences.starts, sequences.lengths, first,
             HEADS=num_heads, WIDTH=width, KEY_WIDTH=key_width, TAPS=len(taps), RING=rings.shape[2], EPS=NORM_EPS,
             TOKENS=tokens, KEPT=triton.next_power_of_2(rings.shape[2]), BLOCK=triton.next_power_of_2(key_width),
-            num_warps=1 if tokens <= 4 else 4,
+            num_warps=1 if tokens <= 4 else 4, launch_pdl=can_overlap(),
         )  # fmt: skip
 
     if num_short := sequences.num_single:
@@ -51,9 +52,11 @@ def delta_rule(
 
     # With a log, long sequences pass through here too, to apply what was accepted of it.
     if count := (len(slots) if num_logged else sequences.num_single):
-        _recur[count, num_heads](
+        # One program takes all of a head that has a log, since it both reads and rewrites that.
+        channels, warps = (values, 8) if num_logged else (min(values, 32), 4)
+        _recur[count, num_heads, triton.cdiv(value_width, channels)](
             x, gates, gates.stride(0), decay, *memory, out, slots, *places,
-            **sizes, LOGGED=num_logged, KEYS=keys, VALUES=values, num_warps=8,
+            **sizes, LOGGED=num_logged, KEYS=keys, VALUES=channels, num_warps=warps, launch_pdl=can_overlap(),
         )  # fmt: skip
     if num_long := len(slots) - sequences.num_single:
         exact = x.dtype == torch.float32
@@ -88,6 +91,7 @@ def _convolve(
     EPS: tl.constexpr, TOKENS: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a piece of a head, as wide as a key. Only the first tile reads the ring, so it also writes it."""
+    await_inputs()
     PIECES: tl.constexpr = (WIDTH + KEY_WIDTH - 1) // KEY_WIDTH
     sequence = first_sequence + tl.program_id(0)
     head, piece = tl.program_id(1) // PIECES, tl.program_id(1) % PIECES
@@ -147,12 +151,14 @@ def _recur(
     HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     LOGGED: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     ENTRY: tl.constexpr = KEY_WIDTH + VALUE_WIDTH + 1
     sequence, head = tl.program_id(0), tl.program_id(1)
     start, count, position = _extent(starts, lengths, sequence)
     if count == 0:
         return
-    keys, values = tl.arange(0, KEYS)[:, None], tl.arange(0, VALUES)[None, :]
+    keys = tl.arange(0, KEYS)[:, None]
+    values = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
     in_key, in_value = keys < KEY_WIDTH, values < VALUE_WIDTH
     own = tl.load(slots + sequence).to(tl.int64) * HEADS + head
     places = states + own * (KEY_WIDTH * VALUE_WIDTH) + (keys * VALUE_WIDTH + values)

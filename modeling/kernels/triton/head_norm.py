@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.triton.overlap import await_inputs, can_overlap
+
 _ELEMENTS = 1024  # a program
 
 
@@ -14,7 +16,7 @@ def norm_heads(x: Tensor, gains: Tensor, eps: float, gate: Tensor | None = None)
     heads = max(1, _ELEMENTS // block)
     _norm_heads[num_tokens, triton.cdiv(num_heads, heads)](
         x, x.stride(0), gains, gate, 0 if gate is None else gate.stride(0), eps,
-        NUM_HEADS=num_heads, WIDTH=width, HEADS=heads, BLOCK=block, num_warps=2,
+        NUM_HEADS=num_heads, WIDTH=width, HEADS=heads, BLOCK=block, num_warps=2, launch_pdl=can_overlap(),
     )  # fmt: skip
 
 
@@ -23,6 +25,7 @@ def _norm_heads(
     x: tl.tensor, x_stride: tl.tensor, gains: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, eps: tl.tensor,
     NUM_HEADS: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     channels = tl.arange(0, BLOCK)[None, :]

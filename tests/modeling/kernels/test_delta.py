@@ -66,7 +66,7 @@ def steps(longest, num_drafts):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("num_drafts", [0, 3])
 @pytest.mark.parametrize("path", ["twin", "triton"])
-@pytest.mark.parametrize(("sizes", "longest"), [((2, 2, 12, 20), 35), on_gpu((4, 3, 128, 128), 2100)])
+@pytest.mark.parametrize(("sizes", "longest"), [((2, 2, 12, 40), 35), on_gpu((4, 3, 128, 128), 2100)])
 def test_the_delta_net_follows_the_recurrence(device, dtype, path, sizes, longest, num_drafts):
     """From slots that hold rubbish, through padding, and through draft tokens that are then rejected."""
     layer = Layer(sizes, longest + 8, dtype, device)
