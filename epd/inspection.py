@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -130,7 +130,7 @@ def build_rank(outline: Outline, layout: ParallelLayout, dtype: torch.dtype, sta
     """The first rank of a stage, on the meta device."""
     place = Group(stage, layout.pp)
     ranks = Ranks(META, Group(0, layout.tp), stage=place, ep=layout.ep, dp_attention=layout.dp_attention)
-    return load_decoder(outline, ranks, dtype)
+    return load_decoder(outline, replace(ranks, layout=layout), dtype)
 
 
 def token_bytes(states: Sequence[State], dtype: torch.dtype) -> Counter[int | None]:

@@ -46,9 +46,7 @@ class EngineOptions(ParallelLayout):
         if (self.speculative == "eagle3") != bool(self.draft_model):
             raise SetupError("--speculative eagle3 and --draft-model go together.")
         if self.speculative and self.pp > 1:
-            raise SetupError("--speculative works with --tp and --ep, but not with --pp.")
-        if self.speculative == "eagle3" and self.dp_attention:
-            raise SetupError("--dp-attention works with --speculative mtp, but not with eagle3.")
+            raise SetupError("--speculative works with --tp, --ep and --dp-attention, but not with --pp.")
         if self.num_speculative_tokens > 8:
             raise SetupError("--num-speculative-tokens must be at most 8.")
         if self.block_size < 4 or self.block_size & (self.block_size - 1):

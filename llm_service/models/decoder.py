@@ -44,6 +44,7 @@ class Block:
         second_norm: str = "post_attention_layernorm",
     ) -> None:
         self.tp, self.attention, self.feed_forward = decoder.shard.tp, attention, feed_forward
+        self.dispatcher = decoder.shard.dispatcher
         self.first_norm = decoder.norm_at(weights / "input_layernorm")
         self.second_norm = decoder.norm_at(weights / second_norm)
         if isinstance(attention.state, PagedState):
@@ -72,7 +73,7 @@ class Block:
     def feed(self, x: Tensor, batch: Batch) -> Tensor:
         """The whole feed-forward layer, from every rank's term."""
         if batch.lanes:
-            return batch.lanes.sum(self.feed_forward(batch.lanes.gather(x)))
+            return self.dispatcher.feed(self.feed_forward, x, batch.lanes)
         return self.tp.sum(self.feed_forward(x))
 
 

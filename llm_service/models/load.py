@@ -28,9 +28,18 @@ def check_layout(checkpoint: Checkpoint, layout: ParallelLayout) -> Sizes:
 def load_decoder(checkpoint: Checkpoint, ranks: Ranks, dtype: torch.dtype, *, int8: bool = False) -> Decoder:
     if int8 and ranks.device.type != "cpu":
         raise SetupError("--quantization int8 is for a CPU. Leave it out, or add --device cpu.")
-    check_layout(checkpoint, ParallelLayout(ranks.tp.size, ranks.stage.size, ranks.ep, ranks.dp_attention))
+    layout = replace(ranks.layout, tp=ranks.tp.size, pp=ranks.stage.size, ep=ranks.ep, dp_attention=ranks.dp_attention)
+    check_layout(checkpoint, layout)
     attention, lanes = (Group(), ranks.tp) if ranks.dp_attention else (ranks.tp, None)
-    shard = Shard(attention, Scheme.of(checkpoint.config), lanes, ranks.ep, ranks.stage)
+    shard = Shard(
+        attention,
+        Scheme.of(checkpoint.config),
+        lanes,
+        ranks.ep,
+        ranks.stage,
+        all_to_all=layout.is_all_to_all,
+        num_redundant_experts=layout.eplb.num_redundant_experts if layout.eplb else None,
+    )
     decoder: type[Decoder] = checkpoint.family.decoder_class()
     with open_weights(checkpoint, ranks.device, dtype, owns=decoder.owns) as weights:
         try:

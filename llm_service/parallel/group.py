@@ -1,7 +1,7 @@
 """A set of ranks that compute one thing together."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llm_service.parallel.symmetric import SymmetricSum
+
+Meanwhile = Callable[[], None] | None  # called between the start of a collective and the wait for it
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 # NCCL chooses its algorithm by size, and takes the buffers of each at its first use.
 _WARM_UP_BYTES = (1 << 10, 1 << 19, 1 << 23)
@@ -49,6 +55,30 @@ class Group:
         dist.all_gather(parts, x.contiguous(), group=self.handle)
         return torch.cat(parts, dim)
 
+    def gather_rows(self, x: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+        """Every rank's `x`, end to end."""
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        _finish([_all_gather(out, x.contiguous(), group=self.handle, async_op=bool(meanwhile))], meanwhile)
+        return out
+
+    def sum_own_rows(self, terms: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+        """This rank's `part` of the rows of `sum`."""
+        out = terms.new_empty(len(terms) // self.size, *terms.shape[1:])
+        _finish([_reduce_scatter(out, terms, group=self.handle, async_op=bool(meanwhile))], meanwhile)
+        return out
+
+    def exchange(
+        self, tensors: Sequence[Tensor], sent: list[int], received: list[int], meanwhile: Meanwhile = None
+    ) -> list[Tensor]:
+        """Of each tensor, `sent[r]` rows go to rank r, and `received[r]` come from it."""
+        outputs = [x.new_empty(sum(received), *x.shape[1:]) for x in tensors]
+        works = [
+            dist.all_to_all_single(out, x.contiguous(), received, sent, group=self.handle, async_op=bool(meanwhile))
+            for out, x in zip(outputs, tensors, strict=True)
+        ]
+        _finish(works, meanwhile)
+        return outputs
+
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         """In place."""
         if self.size > 1:
@@ -71,15 +101,23 @@ class Group:
         if self.size == 1:
             return
         for num_bytes in _WARM_UP_BYTES if device.type == "cuda" else _WARM_UP_BYTES[:1]:
-            x = torch.zeros(self.size, num_bytes // self.size, dtype=torch.uint8, device=device)
+            x = torch.zeros(self.size, num_bytes // self.size // 4, dtype=torch.float32, device=device)
             dist.all_reduce(x, group=self.handle)
             self.broadcast(x)
             self.gather(x[0], 0)
             if all_to_all:
-                dist.all_to_all_single(torch.empty_like(x), x, group=self.handle)
+                self.sum_own_rows(x)
+                self.exchange([x], [1] * self.size, [1] * self.size)
 
     def _keep(self, work: dist.Work, x: Tensor) -> dist.Work:
         while self._posted and self._posted[0][0].is_completed():
             self._posted.popleft()
         self._posted.append((work, x))
         return work
+
+
+def _finish(works: list[dist.Work | None], meanwhile: Meanwhile) -> None:
+    if meanwhile:
+        meanwhile()
+        for work in filter(None, works):
+            work.wait()

@@ -44,6 +44,7 @@ class Ranks:
     ep: int = 1
     dp_attention: bool = False
     uses_gloo: bool = False  # for tensors on the device too
+    layout: ParallelLayout = field(default_factory=ParallelLayout)  # for how experts are reached and balanced
 
     @property
     def lane(self) -> int:
@@ -51,12 +52,12 @@ class Ranks:
 
     @property
     def can_capture(self) -> bool:
-        """Whether a CUDA graph can hold a step. Gloo's collectives run on the host, and lanes differ in length."""
-        return self.device.type == "cuda" and not self.uses_gloo and not self.dp_attention
+        """Whether a CUDA graph can hold a step. Gloo's collectives run on the host."""
+        return self.device.type == "cuda" and not self.uses_gloo
 
     def warm_up(self) -> None:
         """Uses the communicators in the ways that a forward pass does not."""
-        self.tp.warm_up(self.device, all_to_all=self.dp_attention)
+        self.tp.warm_up(self.device, all_to_all=self.dp_attention or self.layout.enable_eplb)
         if self.stage.size > 1:
             self.world.warm_up(self.device)
 
@@ -171,4 +172,5 @@ def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
         ep=layout.ep,
         dp_attention=layout.dp_attention and tp > 1,
         uses_gloo=fastest == "gloo",
+        layout=layout,
     )

@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
+import torch
+
+from llm_service.parallel.dispatch import AllGather, AllToAll, Dispatcher
 from llm_service.parallel.group import Group
 from llm_service.parallel.layout import ParallelLayout
+from llm_service.parallel.placement import Placement
 from modeling.loading.quantised import Scheme
 from modeling.loading.weights import Weights
 from modeling.matrix import Matrix
@@ -24,14 +28,15 @@ class Sizes:
     num_experts: int = 0
     expert_width: int = 0
 
-    def valid_tp(self, scheme: Scheme, ep: int = 1, dp_attention: bool = False) -> list[int]:
+    def valid_tp(self, scheme: Scheme, ep: int = 1, dp_attention: bool = False, all_to_all: bool = False) -> list[int]:
         heads, kv_heads = ((), ()) if dp_attention else (self.heads, self.kv_heads)
+        widths = () if all_to_all else self.widths
         return [
             size
             for size in range(ep, max(ep, min(self.heads)) + 1, ep)
             if all(count % size == 0 for count in heads)
             and all(count % size == 0 or size % count == 0 for count in kv_heads)
-            and all(width % (size * scheme.column_step) == 0 for width in self.widths)
+            and all(width % (size * scheme.column_step) == 0 for width in widths)
             and self.expert_width % (size // ep * scheme.column_step) == 0
         ]
 
@@ -40,7 +45,9 @@ class Sizes:
             raise SetupError(f"--pp {layout.pp} is more than this model's {self.num_layers} layers.")
         if layout.ep > 1 and (not self.num_experts or self.num_experts % layout.ep):
             raise SetupError(f"--ep {layout.ep} does not divide this model's {self.num_experts} experts.")
-        if layout.tp not in (valid := self.valid_tp(scheme, layout.ep, layout.dp_attention)):
+        if layout.eplb and layout.eplb.num_redundant_experts > (most := self.num_experts * (layout.ep - 1)):
+            raise SetupError(f"num_redundant_experts must be at most {most}, with which each set has every expert.")
+        if layout.tp not in (valid := self.valid_tp(scheme, layout.ep, layout.dp_attention, layout.is_all_to_all)):
             raise SetupError(
                 f"--tp {layout.tp} does not divide this model's heads and widths. "
                 f"These work: {', '.join(map(str, valid)) or f'none with --ep {layout.ep}'}."
@@ -56,11 +63,27 @@ class Shard:
     lanes: Group | None = None  # with data-parallel attention, what everything else is cut between
     ep: int = 1
     stage: Group = field(default_factory=Group)
+    all_to_all: bool = False
+    num_redundant_experts: int | None = None  # None if experts never move
 
     @property
     def wide(self) -> "Shard":
-        """For the feed-forward layers and the vocabulary."""
+        """For the experts and the vocabulary."""
         return replace(self, tp=self.lanes or self.tp)
+
+    @property
+    def dense(self) -> "Shard":
+        """For dense MLPs and shared experts."""
+        return self if self.all_to_all else self.wide
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return AllToAll() if self.all_to_all else AllGather()
+
+    def place_experts(self, count: int, device: torch.device) -> Placement:
+        group = self.wide.tp
+        sets = Group(group.rank // (group.size // self.ep), self.ep)
+        return Placement(count, sets, self.num_redundant_experts, device)
 
     def experts(self, count: int) -> tuple[range, "Shard"]:
         """The experts that this rank has a part of, and how each of those is cut."""

@@ -64,24 +64,24 @@ def every_golden(only=None):
             yield Golden(name, folder, submits, [encoded.case.token_ids for encoded in cases], embeddings_of(cases))
 
 
-def on_ranks(layout, function, *arguments):
+def on_ranks(layout, function, *arguments, device="auto"):
     """`function(ranks, *arguments)` in a new process for each rank. Their results, in order."""
     size = layout.num_ranks
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, CONTEXT, max_tasks_per_child=1) as pool:
-        jobs = [pool.submit(_rank, rank, folder, layout, function, arguments) for rank in range(size)]
+        jobs = [pool.submit(_rank, rank, folder, device, layout, function, arguments) for rank in range(size)]
         return [job.result() for job in jobs]
 
 
-def on_every_golden(layout, lead, *arguments, only=None, graphs=False, model=None, **options):
+def on_every_golden(layout, lead, *arguments, only=None, graphs=False, model=None, device="auto", **options):
     """`lead(engine, golden, *arguments)` on rank 0 of an engine for each golden. Its results, by the golden's name.
 
     With `graphs`, CPUs replay graphs as GPUs do by themselves. `model` takes the place of the golden's folder.
     """
     options = SMALL | asdict(layout) | options
-    return on_ranks(layout, _serve_goldens, lead, arguments, only, graphs, model, options)[0]
+    return on_ranks(layout, _serve_goldens, lead, arguments, only, graphs, model, options, device=device)[0]
 
 
-def _rank(rank, folder, layout, function, arguments):
+def _rank(rank, folder, device, layout, function, arguments):
     size = layout.num_ranks
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ |= {name: str(value) for name, value in place.items()}
@@ -91,7 +91,7 @@ def _rank(rank, folder, layout, function, arguments):
     torch.set_num_threads(1)
     faulthandler.dump_traceback_later(HUNG_AFTER_SECONDS, exit=True)
     try:
-        return function(join("auto", f"file://{folder}/rendezvous", layout), *arguments)
+        return function(join(device, f"file://{folder}/rendezvous", layout), *arguments)
     except BaseException:
         traceback.print_exc()  # the test may see only that another rank lost its connection
         raise

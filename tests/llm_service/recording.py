@@ -10,10 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 from llm_service.engine.engine import Engine
 from llm_service.engine.running import graphs
+from llm_service.parallel import group
 from llm_service.parallel.ranks import Ranks
 from modeling.kernels.dispatch import kernel
 
-COLLECTIVES = ("all_reduce", "all_gather", "all_to_all_single")
+COLLECTIVES = ((dist, "all_reduce"), (dist, "all_gather"), (group, "_all_gather"), (group, "_reduce_scatter"))
 
 
 class Recorder(TorchDispatchMode):
@@ -78,10 +79,7 @@ def completed(collective):
     """A replay has no Python that could wait for it later."""
 
     def run(*args, **kwargs):
-        work = collective(*args, **kwargs)
-        if work and not Recorder.is_eager():
-            work.wait()
-        return work
+        return collective(*args, **kwargs if Recorder.is_eager() else kwargs | {"async_op": False})
 
     return run
 
@@ -92,8 +90,8 @@ def install(monkeypatch):
     monkeypatch.setattr(kernel, "__call__", as_one_launch(kernel.__call__))
     monkeypatch.setattr(Ranks, "can_capture", True)
     monkeypatch.setattr(Engine, "__init__", lambda *args, **kwargs: start(*args, **kwargs | {"plan_ahead": True}))
-    for name in COLLECTIVES:
-        monkeypatch.setattr(dist, name, as_one_launch(completed(getattr(dist, name))))
+    for module, name in COLLECTIVES:
+        monkeypatch.setattr(module, name, as_one_launch(completed(getattr(module, name))))
 
 
 @pytest.fixture

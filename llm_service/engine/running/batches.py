@@ -14,7 +14,7 @@ from llm_service.engine.running.transfer import upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import Chunk, PageWrite
 from llm_service.models.layers.batch import Batch
-from llm_service.parallel.group import Group
+from llm_service.parallel.group import Group, Meanwhile
 from llm_service.parallel.lanes import Lanes
 from modeling.kernels.paged import Extent, Sequences
 
@@ -33,6 +33,13 @@ class Run(NamedTuple):
     @property
     def is_short(self) -> bool:
         return self.is_decode or len(self.values) == 1
+
+    def cut(self, count: int) -> tuple["Run", "Run"]:
+        """Its first `count` rows, and the others."""
+        num_bytes = len(self.rotary_offsets) // len(self.values) * count
+        front = self._replace(values=self.values[:count], rotary_offsets=self.rotary_offsets[:num_bytes])
+        back = self._replace(values=self.values[count:], rotary_offsets=self.rotary_offsets[num_bytes:])
+        return front, back._replace(start=self.start + count)
 
 
 class RowTensors(NamedTuple):
@@ -165,13 +172,13 @@ class PageTables:
         positions = self.positions(rows)
         return self.batch_at(positions, parts.row_seats, parts.seats, sequences, rows.longest, rows.rotary_offsets)
 
-    def lane_batch(self, runs: list[Run], group: Group) -> Batch:
+    def lane_batch(self, runs: list[Run], group: Group, meanwhile: Meanwhile = None) -> Batch:
         """Under data-parallel attention: the batch of this rank's own runs, with the others' numbers of rows."""
         counts = [0] * group.size
         for run in runs:
             counts[run.lane] += len(run.values)
         batch = self.batch(self.rows([run for run in runs if run.lane == group.rank]))
-        batch.lanes = Lanes(group, counts)
+        batch.lanes = Lanes(group, counts, meanwhile)
         return batch
 
     def batch_at(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from llm_service.engine.running.batches import PageTables, Rows, Run, runs_of
 from llm_service.engine.running.graphs import DecodeGraphs
+from llm_service.engine.running.lanes import LaneStep, PaddedSteps, eager_step
 from llm_service.engine.running.memory import allocate
 from llm_service.engine.running.pages import PageStore
 from llm_service.engine.running.piecewise import PiecewiseGraphs
@@ -22,6 +23,7 @@ from llm_service.engine.scheduling.step import LAST_SAMPLED, Step
 from llm_service.models.decoder import Decoder
 from llm_service.models.drafts.base import Draft
 from llm_service.models.layers.batch import Batch
+from llm_service.parallel.balancer import Balancer
 from llm_service.parallel.ranks import Ranks
 
 _SCORED_AT_ONCE = 256  # positions; a whole chunk's logits would take gigabytes
@@ -71,9 +73,13 @@ class Runner:
             self._tape = self.speculator.tape
 
         self._decode_graphs: dict[int, DecodeGraphs[_Forward]] = {}  # by the rows for each request
+        self._padded_steps: dict[int, PaddedSteps] = {}  # the same, under data-parallel attention
         self._piecewise_graphs: PiecewiseGraphs[_Forward] | None = None
         self._experts = model.expert_layers
-        self._expert_tokens = torch.zeros(model.sizes.num_experts, dtype=torch.int64, device=device)
+        self._expert_tokens = torch.zeros(len(self._experts), model.sizes.num_experts, dtype=torch.int64, device=device)
+        self._balancer: Balancer | None = None
+        if self._experts and (eplb := ranks.layout.eplb):
+            self._balancer = Balancer(self._experts, self._expert_tokens, ranks.tp, eplb)
         self._inflow = self._new_stream(limits.max_step_tokens if ranks.stage.rank else 0).zero_()
 
     def capture(self) -> None:
@@ -81,10 +87,12 @@ class Runner:
         if self.speculator:
             self.speculator.capture()
             widths.append(1 + self.speculator.draft.num_guesses)
+        capture = self._capture_lanes if self._ranks.dp_attention else self._capture_decode
         for width in widths:
             if most := min(self.limits.num_seats, self.limits.max_step_tokens // width):
-                self._decode_graphs[width] = self._capture_decode(most, width)
-        self._piecewise_graphs = PiecewiseGraphs(self.limits.max_step_tokens, self._padding_step, self._forward)
+                self._decode_graphs[width] = capture(most, width)
+        if not self._ranks.dp_attention:  # one rank's prefill would make all send as much padding
+            self._piecewise_graphs = PiecewiseGraphs(self.limits.max_step_tokens, self._padding_step, self._forward)
 
     def run(self, step: Step, imported: Sequence[memoryview] = ()) -> Tensor | None:
         """What this stage makes of each of the step's tokens. A pipeline passes it on."""
@@ -134,7 +142,7 @@ class Runner:
 
     def count_expert_tokens(self) -> Tensor:
         """This rank's term of the sum over all stages."""
-        return self._expert_tokens * (self._ranks.tp.rank == 0)
+        return self._expert_tokens.sum(0) * (self._ranks.tp.rank == 0)
 
     def _compute(self, step: Step) -> Tensor:
         runs = [run for chunk in step.chunks for run in runs_of(chunk, chunk.start, chunk.token_ids)]
@@ -147,6 +155,8 @@ class Runner:
             self.speculator.observe(hidden, captured)
         if self._ranks.stage.size > 1:
             self._ranks.pass_on(hidden[self._wanted_rows(step)] if self.model.is_last else hidden.clone())
+        if self._balancer:
+            self._balancer.after_step()
         return hidden
 
     def _capture_decode(self, most: int, width: int) -> DecodeGraphs[_Forward]:
@@ -161,6 +171,19 @@ class Runner:
 
         return DecodeGraphs(most, padding, forward)
 
+    def _capture_lanes(self, most: int, width: int) -> DecodeGraphs[_Forward]:
+        layout = self._ranks.layout
+        halved_from = layout.dbo_decode_token_threshold if layout.enable_dbo else None
+        steps = self._padded_steps[width] = PaddedSteps(self._tables, self._ranks.tp, most, width, halved_from)
+
+        def forward(packed: Tensor, size: int) -> _Forward:
+            rows, lane_step = steps.unpack(packed, size)
+            result = self._forward_lanes(lane_step, self._embed(rows))
+            self._count_experts(result, rows)
+            return result
+
+        return DecodeGraphs(most, lambda size: upload(steps.pack([], size), np.int32, self._device), forward)
+
     def _replay_decode(self, runs: list[Run], step: Step) -> _Forward | None:
         """None if no graph holds this step."""
         if not self._decode_graphs or step.spans or not all(run.is_short for run in runs):
@@ -170,8 +193,12 @@ class Runner:
             return None
         graphs = self._decode_graphs[width]
         self._receive_stream(runs)
-        size = graphs.fit(len(runs))
-        packed = self._tables.pack(runs, num_padding=size - len(runs), num_rows=size * width)
+        if steps := self._padded_steps.get(width):
+            size = graphs.fit(steps.size_needed(runs))
+            packed = steps.pack(runs, size)
+        else:
+            size = graphs.fit(len(runs))
+            packed = self._tables.pack(runs, num_padding=size - len(runs), num_rows=size * width)
         return graphs.replay(size, stage(packed, np.int32, self._device))
 
     def _run_mixed(self, runs: list[Run], step: Step) -> _Forward:
@@ -180,7 +207,8 @@ class Runner:
         deepstack = self._splice(stream, step) if step.spans else None
         self._receive_stream(runs)  # after the units' rows, which the stage before sent first
         if self._ranks.dp_attention:
-            forward = self._forward_lane(stream, deepstack, self._tables.lane_batch(runs, self._ranks.tp))
+            lane_step = eager_step(runs, self._tables, self._ranks.tp, self._ranks.layout)
+            forward = self._forward_lanes(lane_step, stream, deepstack)
         else:
             batch = self._tables.batch(rows)
             batch.deepstack = deepstack
@@ -195,12 +223,20 @@ class Runner:
         chosen = torch.stack([layer.chosen for layer in self._experts], 1) if self._experts else None
         return _Forward(hidden, batch.captured, chosen)
 
-    def _forward_lane(self, stream: Tensor, deepstack: Tensor | None, batch: Batch) -> _Forward:
+    def _forward_lanes(self, step: LaneStep, stream: Tensor, deepstack: Tensor | None = None) -> _Forward:
+        inputs = [stream] if deepstack is None else [stream, deepstack]
+        hidden, *captured = step.run(self._forward_lane, *inputs)
+        chosen = captured.pop() if self._experts else None
+        return _Forward(hidden, captured, chosen)
+
+    def _forward_lane(self, batch: Batch, stream: Tensor, deepstack: Tensor | None = None) -> list[Tensor]:
+        """The fields of a `_Forward`, in one list."""
         lanes = batch.lanes
         assert lanes is not None
         batch.deepstack = None if deepstack is None else lanes.select(deepstack)
-        hidden, captured, chosen = self._forward(lanes.select(stream), batch)
-        return _Forward(lanes.gather(hidden), [lanes.gather(own) for own in captured], chosen)
+        hidden = self.model(lanes.select(stream), batch)
+        outputs = [lanes.gather(own) for own in (hidden, *batch.captured)]
+        return [*outputs, self.model.shard.dispatcher.choices(lanes)] if self._experts else outputs
 
     def _padding_step(self, size: int) -> tuple[Tensor, Batch]:
         run = Run(self._tables.padding_seat, start=0, values=[0] * min(size, self.limits.max_len))
@@ -238,9 +274,9 @@ class Runner:
     def _count_experts(self, forward: _Forward, rows: Rows) -> None:
         if forward.chosen is None:
             return
-        experts = forward.chosen.flatten(1).long().clamp_(0, len(self._expert_tokens) - 1)
+        experts = forward.chosen.transpose(0, 1).long().clamp_(0, self.model.sizes.num_experts - 1)
         is_live = rows.split().row_seats != self._tables.padding_seat
-        self._expert_tokens.scatter_add_(0, experts.flatten(), is_live.long()[:, None].expand_as(experts).flatten())
+        self._expert_tokens.scatter_add_(1, experts.flatten(1), is_live.long()[:, None].expand_as(experts).flatten(1))
 
     def _wanted_rows(self, step: Step) -> Tensor:
         """The scored rows and each chunk's last, so that even a step that samples nothing is seen to end."""

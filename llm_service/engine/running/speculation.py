@@ -16,6 +16,7 @@ from torch import Tensor
 
 from llm_service.engine.running.batches import PageTables, Rows, Run, runs_of
 from llm_service.engine.running.graphs import DecodeGraphs
+from llm_service.engine.running.lanes import PaddedSteps
 from llm_service.engine.running.transfer import stage, upload
 from llm_service.engine.scheduling.step import LAST_SAMPLED, Step
 from llm_service.models.drafts.base import Draft
@@ -47,6 +48,12 @@ class Speculator:
         self._features = like.new_zeros(max_step_tokens + num_seats * self._width, draft.width)
         self._ahead = torch.arange(draft.num_guesses + 1, dtype=torch.int32, device=self._device)
         self._graphs: DecodeGraphs[None] | None = None
+        self._padded_steps: PaddedSteps | None = None
+        self._padded_singles: PaddedSteps | None = None  # for a chained draft's later passes
+        if lanes:
+            self._padded_steps = PaddedSteps(tables, lanes, tables.padding_seat, self._width)
+        if lanes and draft.chained:
+            self._padded_singles = PaddedSteps(tables, lanes, tables.padding_seat, 1)
         self.media: tuple[list[int], Tensor] | None = None  # the step's placeholders, and the units' rows for them
 
     def capture(self) -> None:
@@ -54,10 +61,20 @@ class Speculator:
             return upload(self._pack([], [], [], size), np.int32, self._device)
 
         def forward(packed: Tensor, size: int) -> None:
-            num_rows = size * self._width
-            packed_rows, keepers, bases = packed.split([len(packed) - num_rows - size, num_rows, size])
-            rows = self._tables.decode_rows(packed_rows, size, self._width)
-            self._draft(rows, self._tables.batch(rows), keepers, bases, media={})
+            num_runs = self._num_runs(size)
+            num_rows = num_runs * self._width
+            singles = None
+            if self._padded_singles:
+                packed, packed_singles = packed.tensor_split([-len(self._padded_singles.pack([], size))])
+                (singles,) = self._padded_singles.unpack(packed_singles, size)[1].batches
+            packed_rows, keepers, bases = packed.split([len(packed) - num_rows - num_runs, num_rows, num_runs])
+            if self._padded_steps:
+                rows, lane_step = self._padded_steps.unpack(packed_rows, size)
+                (batch,) = lane_step.batches
+            else:
+                rows = self._tables.decode_rows(packed_rows, size, self._width)
+                batch = self._tables.batch(rows)
+            self._draft(rows, batch, keepers, bases, {}, singles)
 
         self._graphs = DecodeGraphs(self._tables.padding_seat, padding, forward)
 
@@ -117,18 +134,27 @@ class Speculator:
             if chunk.samples:
                 bases.append(len(keepers) - 1 - chunk.num_guesses)
         if self._graphs and len(bases) == len(runs) and all(run.is_short for run in runs) and not self.media:
-            size = self._graphs.fit(len(runs))
+            size = self._graphs.fit(self._padded_steps.size_needed(runs) if self._padded_steps else len(runs))
             self._graphs.replay(size, stage(self._pack(runs, keepers, bases, size), np.int32, self._device))
         else:
             rows = self._tables.rows(runs)
             batch = self._tables.lane_batch(runs, self._lanes) if self._lanes else self._tables.batch(rows)
             numbers = upload(keepers + bases, np.int32, self._device)
             media = self._place_media(step, first_rows)
-            self._draft(rows, batch, numbers[: len(keepers)], numbers[len(keepers) :], media)
+            singles = None
+            if self._lanes and self.draft.chained:
+                sampling = [run for run, chunk in zip(runs, step.chunks, strict=True) if chunk.samples]
+                singles = self._tables.lane_batch(_one_row_each(sampling), self._lanes)
+            self._draft(rows, batch, numbers[: len(keepers)], numbers[len(keepers) :], media, singles)
         self.media = None
 
-    def _draft(self, rows: Rows, batch: Batch, keepers: Tensor, bases: Tensor, media: Media) -> None:
-        """`bases` are the rows that sampled first. Drafting goes on from the last accepted row of each."""
+    def _draft(
+        self, rows: Rows, batch: Batch, keepers: Tensor, bases: Tensor, media: Media, singles: Batch | None
+    ) -> None:
+        """`bases` are the rows that sampled first. Drafting goes on from the last accepted row of each.
+
+        Under data-parallel attention, `singles` says on which rank each of those is.
+        """
         draft = self.draft
         parts = rows.split()
         seats = parts.row_seats
@@ -152,13 +178,25 @@ class Speculator:
                 places = (last_positions + depth + 2) % self.tape.shape[1]
                 self.tape[last_seats, places] = draft.choose(output).int()
             if draft.chained and depth + 1 < num_passes:  # it goes on from its own output, with one row a request
-                starts = torch.arange(len(bases) + 1, dtype=torch.int32, device=self._device)
                 seats = last_seats
                 positions = last_positions + depth + 1
                 features = output
-                wanted = starts[:-1]
-                sequences = Sequences(starts, positions + 1, num_single=len(bases), max_new=1)
-                batch = self._tables.batch_at(positions, seats, seats, sequences, rotary_offsets=rotary_offsets)
+                wanted = torch.arange(len(bases), device=self._device)
+                batch = self._chained_batch(seats, positions, rotary_offsets, singles)
+
+    def _chained_batch(
+        self, seats: Tensor, positions: Tensor, rotary_offsets: Tensor | None, singles: Batch | None
+    ) -> Batch:
+        lanes = singles.lanes if singles else None
+        if singles and lanes:
+            seats = torch.where(singles.sequences.lengths > 0, lanes.select(seats), self._tables.padding_seat)
+            positions = lanes.select(positions)
+            rotary_offsets = None if rotary_offsets is None else lanes.select(rotary_offsets)
+        starts = torch.arange(len(seats) + 1, dtype=torch.int32, device=self._device)
+        sequences = Sequences(starts, positions + 1, num_single=len(seats), max_new=1)
+        batch = self._tables.batch_at(positions, seats, seats, sequences, rotary_offsets=rotary_offsets)
+        batch.lanes = lanes
+        return batch
 
     def _run_draft(self, depth: int, embeddings: Tensor, features: Tensor, batch: Batch) -> Tensor:
         lanes = batch.lanes
@@ -200,9 +238,21 @@ class Speculator:
     def _kept(self, seats: Tensor, positions: Tensor) -> Tensor:
         return self._first_kept + seats * self._width + positions % self._width
 
+    def _num_runs(self, size: int) -> int:
+        """In the graph of that size, padding included."""
+        return self._padded_steps.num_runs(size) if self._padded_steps else size
+
     def _pack(self, runs: list[Run], keepers: list[int], bases: list[int], size: int) -> list[int]:
-        num_rows = size * self._width
-        num_padding = size - len(runs)
-        packed = self._tables.pack(runs, num_padding, num_rows)
+        num_rows = self._num_runs(size) * self._width
+        num_padding = self._num_runs(size) - len(runs)
+        steps = self._padded_steps
+        packed = steps.pack(runs, size) if steps else self._tables.pack(runs, num_padding, num_rows)
         packed += keepers + [self._tables.padding_seat] * (num_rows - len(keepers))
-        return packed + bases + [len(keepers)] * num_padding  # the first row of padding
+        packed += bases + [len(keepers)] * num_padding  # the first row of padding
+        if self._padded_singles:
+            packed += self._padded_singles.pack(_one_row_each(runs), size)
+        return packed
+
+
+def _one_row_each(runs: list[Run]) -> list[Run]:
+    return [Run(run.seat, start=0, values=[0], lane=run.lane) for run in runs]

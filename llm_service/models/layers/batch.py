@@ -7,7 +7,7 @@ from typing import Concatenate, cast
 from torch import Tensor
 
 from llm_service.models.layers.state import Window
-from llm_service.parallel.lanes import Lanes
+from llm_service.parallel.lanes import AnyLanes
 from modeling.kernels.paged import Sequences
 from modeling.rotary import turns
 
@@ -23,7 +23,7 @@ class Batch:
     tables: dict[Window, Tensor]  # [sequences, pages]
     slots: dict[Window, Tensor]  # [tokens]: where each new token is cached
     state_slots: Tensor  # [sequences]
-    lanes: Lanes | None = None
+    lanes: AnyLanes | None = None
     captured: list[Tensor] = field(default_factory=list)  # the residual stream at `Decoder.boundaries`
     _turns: dict[int, Tensor] = field(default_factory=dict)
     rotary_positions: Tensor | None = None  # [tokens, axes], for a decoder with `num_rotary_axes` above 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from llm_service.parallel.dispatch import RoutedLayer
 from llm_service.parallel.shard import Shard, Sizes
 from modeling.kernels.activation import silu_gate
 from modeling.kernels.experts import route, run_experts, takes_fp8_activations
@@ -23,7 +24,7 @@ def _gate_up(weights: Weights, shard: Shard, hidden: int, width: int, names: Nam
 
 class Mlp:
     def __init__(self, weights: Weights, shard: Shard, hidden: int, width: int, *, packed: bool = True) -> None:
-        shard = shard.wide
+        shard = shard.dense
         self.gate_up = Linear(_gate_up(weights, shard, hidden, width, NAMES, packed))
         self.down = Linear(shard.inputs(weights / "down_proj", hidden, width, packed=packed))
 
@@ -41,7 +42,7 @@ class Routing:
     gate_dtype: torch.dtype = torch.float32  # as published
 
 
-class Experts:
+class Experts(RoutedLayer):
     def __init__(
         self,
         weights: Weights,
@@ -64,13 +65,12 @@ class Experts:
         own, part = shard.experts(count)
         if len(own) < count:
             experts.skip(rf"(?!({'|'.join(map(str, own))})\.)")
-        self.first = own.start
-        held = [experts / index for index in own]
-        gate_up = stack_made(len(own), lambda e: _gate_up(held[e], part, hidden, width, names, packed=True))
-        down = stack_made(len(own), lambda e: part.inputs(held[e] / names[2], hidden, width, packed=True))
+        self.placement = shard.place_experts(count, weights.device)
+        held = [experts / index for index in self.placement.own_experts]
+        gate_up = stack_made(len(held), lambda e: _gate_up(held[e], part, hidden, width, names, packed=True))
+        down = stack_made(len(held), lambda e: part.inputs(held[e] / names[2], hidden, width, packed=True))
         self.gate_up = noting_blocks(gate_up)
         self.down = noting_blocks(down)
-        self.chosen: Tensor  # [tokens, top_k] of the latest call
         self._rounds_activations = False
 
     def round_activations(self) -> bool:
@@ -79,19 +79,30 @@ class Experts:
         return self._rounds_activations
 
     def __call__(self, x: Tensor) -> Tensor:
-        how = self.routing
         base = None if self.shared is None else self.shared(x)
-        self.chosen, shares = route(
+        self.chosen, shares = self.choose(x)
+        return self.run(x, self.placement.slots(self.chosen), shares, len(x), base)
+
+    def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        how = self.routing
+        return route(
             x, self.gate, self.bias, how.top_k, softmax=how.softmax, normalise=how.normalise, factor=how.factor
         )
+
+    def run(self, x: Tensor, slots: Tensor, shares: Tensor, num_tokens: int, base: Tensor | None = None) -> Tensor:
+        num_pairs = num_tokens * self.routing.top_k
         return run_experts(
             x,
             self.gate_up,
             self.down,
-            self.chosen,
+            slots,
             shares,
-            self.first,
-            num_experts=self.num_experts,
+            self.placement.first_own,
+            num_experts=max(1, self.num_experts * len(x) // num_tokens),  # so that it expects the right tokens for each
             base=base,
-            fp8_activations=self._rounds_activations and self.chosen.numel() >= _LEAST_ROUNDED * self.num_experts,
+            fp8_activations=self._rounds_activations and num_pairs >= _LEAST_ROUNDED * self.num_experts,
         )
+
+    def expert_tensors(self) -> list[Tensor]:
+        parts = [part for matrix in (self.gate_up, self.down) for part in vars(matrix).values()]
+        return [part for part in parts if isinstance(part, Tensor)]
