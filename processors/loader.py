@@ -5,7 +5,7 @@ from PIL import Image
 
 from processors.inputs import Pixels, Samples
 from processors.media.clip import Accelerator, ClipReader
-from processors.media.image import check_size
+from processors.media.image import check_size, resize
 from processors.media.pages import draw_page
 from processors.media.recipes import Picture, Sound
 from processors.media.sound import load_track
@@ -58,7 +58,7 @@ class Loader:
         elif recipe.tile:
             key = (name, recipe.page, recipe.alpha, recipe.resizes, recipe.resample, recipe.salt)
             canvas = self._canvases.get(key, lambda: self._draw(recipe, source))
-            frames = [np.asarray(canvas.crop(recipe.tile).resize(recipe.size, recipe.resample))]
+            frames = [np.asarray(resize(canvas.crop(recipe.tile), recipe.size, recipe.resample))]
         else:
             frames = [np.asarray(self._draw(recipe, source))]
         width, height = recipe.size
@@ -75,6 +75,5 @@ class Loader:
 
 def _resize(image: Image.Image, recipe: Picture) -> Image.Image:
     for size in recipe.resizes:
-        if image.size != size:
-            image = image.resize(size, recipe.resample)
+        image = resize(image, size, recipe.resample)
     return image

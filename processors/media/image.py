@@ -81,6 +81,20 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(TURNS[orientation]) if orientation in TURNS else image
 
 
+def resize(image: Image.Image, size: Size, resample: Image.Resampling) -> Image.Image:
+    """One axis at a time, in the order of Pillow 13, so that every machine gets the same pixels.
+
+    Each pass rounds to bytes, and earlier versions of Pillow take the width first for a tall image too.
+    """
+    width, height = size
+    takes_height_first = image.height - height > max(0, 2 * (image.width - width))
+    halfway = (image.width, height) if takes_height_first else (width, image.height)
+    for step in (halfway, size):
+        if image.size != step:
+            image = image.resize(step, resample)
+    return image
+
+
 def to_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
     profile = image.info.get("icc_profile")
     codes = image.info.get("nclx_profile")

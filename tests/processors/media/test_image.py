@@ -1,10 +1,12 @@
 import io
+import zlib
 
 import numpy as np
+import PIL
 import pytest
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
-from processors.media.image import decode_image, probe_image
+from processors.media.image import decode_image, probe_image, resize
 from processors.options import MediaLimits
 from protocol.units import MediaError
 from tests.paths import MEDIA
@@ -78,3 +80,20 @@ def test_a_colour_profile_is_applied_and_a_damaged_one_ignored():
     red = Image.new("RGB", (2, 2), "red")
     assert decode(save(red, "PNG", icc_profile=profile))[0, 0].tolist() == [0, 0, 255]
     assert decode(save(red, "PNG", icc_profile=profile[:50]))[0, 0].tolist() == [255, 0, 0]
+
+
+def noise(width, height):
+    return Image.fromarray((np.arange(height * width * 3) ** 2 % 251).astype(np.uint8).reshape(height, width, 3))
+
+
+def test_a_tall_image_is_resized_alike_by_every_version_of_pillow():
+    """The checksum is of Pillow 13.0.0's own resize. That of 12.3.0 differs."""
+    assert zlib.crc32(resize(noise(37, 811), (20, 448), Image.Resampling.BICUBIC).tobytes()) == 0xFDBAFA0E
+
+
+@pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="earlier versions of Pillow have another order")
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+def test_resizing_equals_pillow_s(resample):
+    for *source, width, height in np.random.default_rng(0).integers(1, 40, (1000, 4)).tolist():
+        image = noise(*source)
+        assert resize(image, (width, height), resample) == image.resize((width, height), resample)
