@@ -25,6 +25,7 @@ services:
   prefill:
     build: *build
     deploy: *gpus
+    shm_size: &shared 8g  # NCCL's buffers do not fit a container's 64 MB
     environment:
       CUDA_VISIBLE_DEVICES: ${PREFILL_GPUS:-1}  # not the language service's: each engine's cache fills its card
     depends_on:
@@ -34,6 +35,7 @@ services:
   llm:
     build: *build
     deploy: *gpus
+    shm_size: *shared
     environment:
       CUDA_VISIBLE_DEVICES: ${LLM_GPUS:-0}
     depends_on:
@@ -44,6 +46,7 @@ services:
   llm-2:
     build: *build
     deploy: *gpus
+    shm_size: *shared
     environment:
       CUDA_VISIBLE_DEVICES: ${LLM_2_GPUS:-1}
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from epd import __version__, flags
 from epd.commands import COMMANDS
 from epd.options import LogOptions
-from epd.peers.translate import Translation, translate
+from epd.peers.translate import Translation, translate, translate_variables
 from epd.settings import TITLES, Settings
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
@@ -55,7 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command is None:
             build_parser().print_help(sys.stderr)
             return 2
-        settings: Settings = {group: flags.read(group, given, os.environ) for group in command.options}
+        environment = translate_variables(os.environ)
+        settings: Settings = {group: flags.read(group, given, environment) for group in command.options}
         start_logging(name, settings[LogOptions].log_level.upper())
         translation.log()
         os.environ.update(translation.variables)

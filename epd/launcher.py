@@ -14,6 +14,7 @@ from encoder_service.server.options import ServerOptions
 from epd import flags, gpus
 from epd.endpoint import Endpoint
 from epd.options import HostOptions, LaunchOptions
+from epd.peers import table
 from epd.preflight import check_port
 from epd.settings import STAGE_OPTIONS, TITLES, Settings
 from epd.supervisor import Stage, Supervisor
@@ -70,7 +71,7 @@ def command_line(command: str, options: Iterable[object]) -> tuple[list[str], di
     """The arguments and the whole environment that start a command with exactly these options."""
     arguments, secrets = flags.write(options)
     # Our settings have been read already, and would come back wherever a flag had reset one to its default.
-    ours = {setting.variable for setting in flags.by_flag(TITLES).values()}
+    ours = {setting.variable for setting in flags.by_flag(TITLES).values()} | table.VARIABLES.keys()
     inherited = {variable: text for variable, text in os.environ.items() if variable not in ours}
     return [command, *arguments], inherited | secrets
 

@@ -22,7 +22,7 @@ class Request(msgspec.Struct):
     custom_id: str | int
     body: dict[str, Any]
     url: str = "/v1/chat/completions"
-    method: Literal["POST"] = "POST"
+    method: Literal["POST", "post"] = "POST"
 
 
 class _Named(msgspec.Struct):

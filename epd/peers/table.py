@@ -32,6 +32,7 @@ def _arities() -> dict[str, Arity]:
 
 ARITIES = _arities()
 ACTING = {entry.partition("=")[0] for entry in _TABLE["acts"]}
+VARIABLES: dict[str, str] = _TABLE["variables"]
 SPELLINGS: dict[str, str] = _TABLE["spellings"] | {
     other: entry.partition("=")[0] for entry, others in _TABLE["acts"].items() for other in others.split()
 }

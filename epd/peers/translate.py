@@ -60,6 +60,14 @@ def translate(words: Sequence[str], options_classes: Iterable[type]) -> Translat
     return Translation(arguments + positionals, draft.variables, draft.notes)
 
 
+def translate_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment, in which a variable of theirs stands in for ours where that is unset."""
+    translated = dict(environment)
+    for theirs, ours in table.VARIABLES.items():
+        translated[ours] = environment.get(ours) or environment.get(theirs, "")
+    return translated
+
+
 def _judge(flag: Flag, own: Mapping[str, flags.Setting]) -> Verdict | None:
     """None for a flag that acts."""
     if flag.values and (verdict := table.judge_value(flag.name, flag.values[0])):

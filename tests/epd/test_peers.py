@@ -2,14 +2,18 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
 from epd import flags
 from epd.cli import build_parser, main
+from epd.commands import COMMANDS
+from epd.launcher import command_line
 from epd.peers import table
 from epd.peers.translate import translate
 from epd.settings import SERVE_OPTIONS
+from llm_service.api.options import ApiOptions
 from protocol.errors import SetupError
 
 
@@ -99,6 +103,17 @@ def test_the_command_line_beats_a_config_file(tmp_path):
     overridden = changed(f"other --served-model-name c --config {path}")
     assert (overridden["model"], overridden["served_model_name"]) == ("other", "c")
     assert "served_model_alias" not in overridden
+
+
+@pytest.mark.parametrize(("ours", "expected"), [("", "theirs"), ("ours", "ours")])
+def test_a_key_in_their_variable_still_guards_the_server(ours, expected, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    monkeypatch.setenv("EPD_API_KEY", ours)
+    started = []
+    monkeypatch.setitem(COMMANDS, "serve", replace(COMMANDS["serve"], run=started.append))
+    main(["serve", "m"])
+    assert started[0][ApiOptions].api_key == expected
+    assert "VLLM_API_KEY" not in command_line("serve", [ApiOptions()])[1]  # `LLM` starts one that has no key
 
 
 def test_a_flag_with_no_effect_is_logged_once_and_a_token_never():
