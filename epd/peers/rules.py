@@ -56,9 +56,51 @@ def _ranks(draft: Draft) -> None:
     if max(dp, attention_dp) > 1:
         draft.put("dp-attention")
         draft.notes.append("Data parallelism is --dp-attention: each --tp rank attends for its own requests.")
-    exchanges_tokens = draft.take("moe-a2a-backend") is not None
+    exchanges_tokens = "moe-a2a-backend" in draft.flags
     if (draft.take_switch("enable-expert-parallel") or exchanges_tokens) and "tp" in draft.flags:
         draft.put("ep", *draft.flags["tp"])
+
+
+def _exchange(draft: Draft) -> None:
+    """Their back ends and overlap act where ranks have tokens of their own. epd's own spellings pass unchanged."""
+    has_own_tokens = "dp-attention" in draft.flags
+    for name in ("moe-a2a-backend", "all2all-backend"):
+        backend = draft.take(name)
+        if backend in ("allgather_reducescatter", "all_to_all"):
+            draft.put("all2all-backend", backend)
+        elif backend and backend != "naive" and has_own_tokens and draft.flags.get("ep", ["1"]) != ["1"]:
+            draft.put("all2all-backend", "all_to_all")
+            draft.notes.append(f"--{name} {backend} is --all2all-backend all_to_all, which runs on torch.distributed.")
+        elif backend:
+            draft.notes.append(f"No effect: --{name} {backend}. In this layout every rank gets every token.")
+    if draft.take_switch("enable-two-batch-overlap"):
+        if has_own_tokens:
+            draft.put("enable-dbo")
+        else:
+            draft.notes.append("No effect: --enable-two-batch-overlap. Only DP attention has an exchange to overlap.")
+
+
+def _balancing(draft: Draft) -> None:
+    """SGLang and older vLLM have a flag for each key of --eplb-config."""
+    keys = {
+        "num-redundant-experts": "num_redundant_experts",
+        "eplb-step-interval": "step_interval",
+        "eplb-window-size": "window_size",
+    }
+    config: dict[str, Any] = {}
+    for name, key in keys.items():
+        if text := draft.take(name):
+            config[key] = int(text) if text.isdecimal() else text
+    if draft.take_switch("eplb-log-balancedness"):
+        config["log_balancedness"] = True
+    if config and "enable-eplb" not in draft.flags:
+        draft.notes.append(f"No effect without --enable-eplb: {', '.join(config)}.")
+        config = {}
+    config |= draft.take_json("eplb-config")
+    if idle := [key for key in config if key in ("use_async", "policy", "communicator", "log_balancedness_interval")]:
+        draft.notes.append(f"In --eplb-config, these have no effect: {', '.join(idle)}.")
+    if acting := {key: value for key, value in config.items() if key not in idle}:
+        draft.put("eplb-config", json.dumps(acting))
 
 
 def _hosts(draft: Draft) -> None:
@@ -153,4 +195,4 @@ def _media(draft: Draft) -> None:
         draft.put("max-media-bytes", draft.take_count("media-url-max-file-size-mb") << 20)
 
 
-RULES = (_ranks, _hosts, _speculation, _priority, _checkpoint, _http, _media)
+RULES = (_ranks, _exchange, _balancing, _hosts, _speculation, _priority, _checkpoint, _http, _media)

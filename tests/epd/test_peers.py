@@ -16,6 +16,8 @@ from epd.settings import SERVE_OPTIONS
 from llm_service.api.options import ApiOptions
 from protocol.errors import SetupError
 
+WIDE = {"tp": 4, "ep": 4, "dp_attention": True, "all2all_backend": "all_to_all"}
+
 
 def changed(command):
     """The settings that differ from their defaults."""
@@ -41,6 +43,15 @@ def changed(command):
             "--tp 16 --nnodes 2 --dist-init-addr [::1]:50",
             {"tp": 16, "nnodes": 2, "master_addr": "::1", "master_port": 50},
         ),
+        ("-dp 4 -ep --all2all-backend deepep_low_latency --enable-dbo", WIDE | {"enable_dbo": True}),
+        (
+            "--tp 4 --dp 4 --enable-dp-attention --moe-a2a-backend deepep --enable-two-batch-overlap",
+            WIDE | {"enable_dbo": True},
+        ),
+        ("--tp 4 --moe-a2a-backend deepep --enable-two-batch-overlap --ep-num-redundant-experts 4", {"tp": 4, "ep": 4}),
+        ("-dp 4 -ep --all2all-backend naive", {"tp": 4, "ep": 4, "dp_attention": True}),
+        ("--tp 4 --ep 4 --dp-attention --all2all-backend all_to_all", WIDE),
+        ("--quantization awq_marlin --load-format bitsandbytes", {}),
         ("--max-model-len 32K --max-running-requests 1.5k", {"max_model_len": 32768, "max_num_seqs": 1500}),
         ("--max-model-len auto --chunked-prefill-size -1 --page-size 1 --quantization fp8", {}),
         ("--mem-frac 0.7 --page-size 64", {"gpu_memory_utilization": 0.7, "block_size": 64}),
@@ -80,6 +91,16 @@ def test_their_flags_become_our_settings(command, expected):
         ("--language-model-only", "limit_mm_per_prompt", {"image": 0, "video": 0, "audio": 0}),
         ("""--hf-overrides '{"a": 1}' --hf-overrides.b_c.d text""", "hf_overrides", {"a": 1, "b_c": {"d": "text"}}),
         ("""--rope-scaling '{"factor": 4}'""", "hf_overrides", {"rope_scaling": {"factor": 4}}),
+        (
+            "--tp 2 --ep 2 --enable-eplb --ep-num-redundant-experts 32 --eplb-rebalance-num-iterations 500",
+            "eplb_config",
+            {"num_redundant_experts": 32, "step_interval": 500},
+        ),
+        (
+            "-tp 2 -ep --enable-eplb --eplb-config.window_size 10 --eplb-config.use_async true",
+            "eplb_config",
+            {"window_size": 10},
+        ),
     ],
 )
 def test_json_values_take_every_form(command, name, expected):
@@ -131,7 +152,7 @@ def test_a_flag_with_no_effect_is_logged_once_and_a_token_never():
     [
         ("--enable-lora --lora-modules a=b c=d --cpu-offload-gb 4", "--enable-lora, --lora-modules: .*\n.*gb: .*--tp"),
         ("--dtype half", "--dtype half: .*bfloat16"),
-        ("--quantization awq", "--quantization awq: .*INT4"),
+        ("--quantization gguf", "--quantization gguf: .*INT4"),
         ("--max-logprobs 100", "20 at most"),
         ("--disaggregation-mode prefill", "--prefillers"),
         ("""--speculative-config '{"method": "ngram"}'""", "ngram.*--speculative mtp"),
