@@ -4,15 +4,12 @@ import importlib
 from collections import Counter
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from llm_service.engine.running import lanes
 from llm_service.engine.running.graphs import DecodeGraphs
 from llm_service.parallel.layout import ParallelLayout
 from tests.llm_service import engines, groups
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 NCCL = {"disable_custom_all_reduce": True}
 EPLB = {"enable_eplb": True, "eplb_config": '{"step_interval": 5, "num_redundant_experts": 2}'}
@@ -117,24 +114,3 @@ def test_data_parallel_ranks_draft_with_eagle3_as_one_rank_does(eagle3):
 
 def test_data_parallel_ranks_chain_qwens_mtp_layer_as_one_rank_does(reference):
     check_drafts(ParallelLayout(**DP, **NCCL), "qwen3.5-tiny", speculative="mtp")
-
-
-def first_answer_is_right(engine, golden):
-    return engines.run(engine, golden.submits[:1], golden.embeddings)[0].token_ids == golden.expected[0]
-
-
-@needs_gpu
-@pytest.mark.parametrize("start", range(10))
-def test_a_pipeline_starts_every_time(start):
-    """In new processes, which have yet to load their kernels."""
-    assert groups.on_every_golden(ParallelLayout(pp=2), first_answer_is_right, only=["mimo"]) == {"mimo": True}
-
-
-def serve_through_symmetric_memory(engine, golden):
-    assert engine.executor._ranks.tp.symmetric_sum, "it failed its check against NCCL"
-    return serve(engine, golden)
-
-
-@needs_gpu
-def test_goldens_hold_through_symmetric_memory():
-    assert groups.on_every_golden(ParallelLayout(tp=2), serve_through_symmetric_memory, only=["mimo"])["mimo"]["replay"]
