@@ -27,13 +27,16 @@ NUM_PREFILLS = 3
 
 
 class Driver:
-    def __init__(self, folder: Path, device: torch.device, loaded: Decoder | None = None, **options: Any) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device | Ranks, loaded: Decoder | None = None, **options: Any
+    ) -> None:
         """`loaded` is an earlier driver's `model`, which saves making the weights again."""
         self._names = map(str, count())
         self._num_output = Counter[str]()
         checkpoint = Checkpoint(ModelOptions(str(folder), dtype="bfloat16", load_format="dummy"))
+        ranks = device if isinstance(device, Ranks) else Ranks(device)
         with mock.patch.object(build, "load_decoder", return_value=loaded) if loaded else nullcontext():
-            built = build.build_engine(checkpoint, EngineOptions(**options), Ranks(device))
+            built = build.build_engine(checkpoint, EngineOptions(**options), ranks)
         self.engine = built.engine
         self.runner = built.engine.executor.runner
         self.model = self.runner.model
