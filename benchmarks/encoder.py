@@ -40,6 +40,7 @@ from protocol.options import LinkOptions
 from protocol.units import Modality
 from tests import servers
 from tests.paths import MEDIA
+from tests.processors.media.files import make_sound, repeat
 
 RATE, GROUP_FRAMES = 30, 250  # x264's default distance between keyframes
 
@@ -83,12 +84,20 @@ def recordings(seconds: int, count: int) -> Iterator[bytes]:
         yield file.getvalue()
 
 
+def mp3s(seconds: int, count: int) -> Iterator[bytes]:
+    """48 kHz stereo. Five seconds are repeated, whose timestamps make each unit distinct."""
+    for seed in range(count):
+        noise = np.random.default_rng(seed).uniform(-0.1, 0.1, (2, 5 * 48_000))
+        yield repeat(make_sound("mp3", "libmp3lame", noise, layout="stereo"), seconds // 5, format="mp3")
+
+
 Load = tuple[Modality, Callable[[], Iterator[bytes]]]
 LOADS: dict[str, dict[str, Load]] = {
     "mimo": {
         "1080p JPEGs": ("image", partial(jpegs, 1920, 1080, 128)),
         "720p H.264, 10 minutes": ("video", partial(video, 600)),
         "sound, 6 x 30 minutes": ("audio", partial(recordings, 1800, 6)),
+        "sound as MP3, 3 x 30 minutes": ("audio", partial(mp3s, 1800, 3)),
         "largest JPEGs": ("image", partial(jpegs, 4096, 2048, 12)),
     },
     "kimi": {

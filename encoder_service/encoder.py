@@ -16,6 +16,7 @@ from encoder_service.cache import EmbeddingCache
 from encoder_service.jpeg import GpuJpegs
 from encoder_service.nvdec import GpuVideo
 from encoder_service.options import EncoderOptions
+from encoder_service.sound_decoders import SoundDecoders
 from encoder_service.towers.base import Tower, load_towers, warm_up
 from encoder_service.towers.whisper import Whisper
 from modeling.cores import num_cores
@@ -24,6 +25,7 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.options import DEFAULT_MODEL
 from processors.base import load_processor
 from processors.inputs import Samples
+from processors.media.recipes import Sound
 from processors.options import MediaLimits
 from protocol.errors import SetupError, Unavailable
 from protocol.transport.memory import share
@@ -32,6 +34,8 @@ from protocol.units import Encoded, MediaError, Unit
 log = logging.getLogger(__name__)
 
 _MIB = 1 << 20
+_MAX_DECODING_CORES = 16
+_GPU_THREADS_A_CORE = 3  # the units of a clip wait for one decoder, so video needs more threads than cores
 _FALLBACK_THREADS = 2
 _FALLBACK_BATCH_COST = 4096
 _FALLBACK_SPEECH_BYTES = 1024 * _MIB  # room for a Whisper up to the small one, which is loaded later
@@ -60,14 +64,17 @@ class Encoder:
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
         self._downloads = torch.cuda.Stream(self.device) if on_gpu else None
         self._jpegs: GpuJpegs | None = None
-        # The units of a clip wait for one decoder, so it takes more threads than cores to feed a GPU with video.
-        num_threads = options.media_threads or min(16, num_cores()) * (2 if on_gpu else 1)
+        self._sound_decoders: SoundDecoders | None = None
+        num_decoding_cores = min(_MAX_DECODING_CORES, num_cores())
+        num_threads = options.media_threads or num_decoding_cores * (_GPU_THREADS_A_CORE if on_gpu else 1)
         batch_cost = options.encoder_batch_cost or (16384 if on_gpu else 1024)
         if fallback:
             num_threads = min(num_threads, _FALLBACK_THREADS)
             batch_cost = min(batch_cost, _FALLBACK_BATCH_COST)
         elif self.processor.transcribes and checkpoint.name == DEFAULT_MODEL:
             self._load_whisper()
+        if on_gpu and not fallback and "audio" in self.towers:
+            self._sound_decoders = SoundDecoders(min(num_threads, num_decoding_cores), limits)
         if self._stream is not None:
             if not fallback:  # whose GPU memory is fixed at the start
                 self._start_gpu_decoders(self._stream, options, limits)
@@ -109,6 +116,8 @@ class Encoder:
 
     def close(self) -> None:
         self._batcher.close()
+        if self._sound_decoders:
+            self._sound_decoders.close()
 
     def _start_gpu_decoders(self, stream: torch.cuda.Stream, options: EncoderOptions, limits: MediaLimits) -> None:
         if options.gpu_jpeg and self.dtype != torch.float32:  # which promises the reference's own pixels
@@ -126,7 +135,10 @@ class Encoder:
                 raise Unavailable("The speech-to-text model could not be loaded; the log says why.") from None
         elif unit.tower not in self.towers:
             raise MediaError(f"This model has no {unit.tower} tower.")
-        if self._jpegs and (pixels := self._jpegs.load(self.processor.read_recipe(unit), source)):
+        recipe = self.processor.read_recipe(unit)
+        if self._sound_decoders and isinstance(recipe, Sound):
+            return self._sound_decoders.load(recipe, source)
+        if self._jpegs and (pixels := self._jpegs.load(recipe, source)):
             return pixels
         media = self.processor.load(unit, source)
         if isinstance(media, Samples) and media.language:

@@ -50,11 +50,16 @@ async def receive_async(reader: asyncio.StreamReader) -> bytes:
     return await reader.readexactly(int.from_bytes(await reader.readexactly(_HEADER_BYTES), "little"))
 
 
-def _receive(connection: socket.socket, size: int) -> bytearray:
-    buffer = bytearray(size)
-    rest = memoryview(buffer)
+def receive_into(connection: socket.socket, buffer: memoryview) -> None:
+    """Blocks until it is full of bytes that have no frame."""
+    rest = buffer.cast("B")
     while rest:
         if not (count := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
             raise EOFError
         rest = rest[count:]
+
+
+def _receive(connection: socket.socket, size: int) -> bytearray:
+    buffer = bytearray(size)
+    receive_into(connection, memoryview(buffer))
     return buffer
