@@ -14,13 +14,14 @@ _DECODE_BYTES = 16 << 10  # one token's hidden state
 _PREFILL_BYTES = 32 << 20
 
 
-def main(device: str, folder: Path, size: int) -> None:
-    ranks = join(device, f"file://{folder}/rendezvous", ParallelLayout(tp=size))
+def main(device: str, folder: Path, layout: ParallelLayout) -> None:
+    ranks = join(device, f"file://{folder}/rendezvous", layout)
     small = _seconds(ranks, _DECODE_BYTES, repeats=50)
     large = _seconds(ranks, _PREFILL_BYTES, repeats=3)
     if ranks.tp.rank == 0:
+        backend = torch.distributed.get_backend(ranks.tp.handle)
         (folder / "result").write_text(
-            f"Over {size} ranks and {torch.distributed.get_backend(ranks.tp.handle)}, an all-reduce of 16 KiB takes "
+            f"Over {layout.tp} ranks and {backend}, an all-reduce of 16 KiB takes "
             f"{small * 1e6:,.0f} microseconds, and one of 32 MiB runs at {_PREFILL_BYTES / large / 1e9:.2f} GB/s."
         )
     ranks.collect(None, None)  # nobody leaves while another still reads
@@ -41,4 +42,6 @@ def _seconds(ranks: Ranks, num_bytes: int, repeats: int) -> float:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(os.environ["WORLD_SIZE"]))
+    size = int(os.environ["WORLD_SIZE"])
+    is_nccl_only = "--disable-custom-all-reduce" in sys.argv
+    main(sys.argv[1], Path(sys.argv[2]), ParallelLayout(tp=size, disable_custom_all_reduce=is_nccl_only))

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,8 @@ def check_collectives(settings: Settings) -> Finding:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="epd-doctor-"))
         log = stack.enter_context(open(Path(folder, "log"), "a+", errors="replace"))
         command = [sys.executable, "-P", "-m", "epd.doctor.collectives", settings[ModelOptions].device, folder]
+        if settings[EngineOptions].disable_custom_all_reduce:
+            command.append("--disable-custom-all-reduce")
         ranks = []
         for rank in range(size):
             environment = _environment(rank, size)
@@ -69,22 +71,21 @@ def check_layout(settings: Settings) -> Finding:
     """The ranks generate, so that decode steps and their graphs are tried. One rank then scores the same tokens."""
     layout = _host_layout(settings)
     options: ModelOptions = settings[ModelOptions]
-    cut: dict[str, Any] = {"tp": layout.tp, "pp": layout.pp, "ep": layout.ep, "dp_attention": layout.dp_attention}
     small = EngineOptions(max_model_len=128, max_num_seqs=4, max_num_batched_tokens=64, kv_cache_memory_bytes=32 << 20)
     with tempfile.TemporaryDirectory(prefix="epd-doctor-") as folder:
         _write_tiny_model(Path(folder), layout)
         model = ModelOptions(folder, dtype="float32", load_format="dummy", speech_to_text="none")
         model = replace(model, device=options.device, share_gpus=options.share_gpus)
         try:
-            engine = replace(small, **cut, enforce_eager=settings[EngineOptions].enforce_eager)
-            fields = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-            written = _complete(model, engine, prompt=_PROMPTS, **fields)
+            engine = replace(small, **asdict(layout), enforce_eager=settings[EngineOptions].enforce_eager)
+            greedy = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+            written = _complete(model, engine, prompt=_PROMPTS, **greedy)
             texts = [prompt + choice["token_ids"] for prompt, choice in zip(_PROMPTS, written, strict=True)]
             scored = _complete(model, replace(small, enforce_eager=True), prompt=texts, echo=True, max_tokens=0)
         except (SetupError, Unavailable) as cause:
             raise SetupError(f"A tiny model did not run: {cause}\nTry --enforce-eager. {_NCCL_ADVICE}") from None
     error = _largest_error(written, scored)
-    name = f"TP {layout.tp}, PP {layout.pp}, EP {layout.ep}" + ", DP attention" * layout.dp_attention
+    name = _describe(layout)
     if not error <= _TOLERANCE:
         raise SetupError(
             f"At {name}, a tiny model's log-probabilities differ from one rank's by {error:.2g}. "
@@ -93,12 +94,23 @@ def check_layout(settings: Settings) -> Finding:
     return Finding(f"At {name}, a tiny model's log-probabilities are one rank's, within {error:.0e}.")
 
 
-def _complete(model: ModelOptions, engine: EngineOptions, **fields: Any) -> list[dict[str, Any]]:
+def _describe(layout: ParallelLayout) -> str:
+    features = {
+        "DP attention": layout.dp_attention,
+        "all-to-all": layout.is_all_to_all,
+        "expert balancing": layout.enable_eplb,
+        "two-batch overlap": layout.enable_dbo,
+    }
+    sizes = f"TP {layout.tp}, PP {layout.pp}, EP {layout.ep}"
+    return ", ".join([sizes, *(name for name, is_on in features.items() if is_on)])
+
+
+def _complete(model: ModelOptions, engine: EngineOptions, **body: Any) -> list[dict[str, Any]]:
     """The choices, from a service with none of the user's other settings."""
     chosen = (model, engine, LaunchOptions(encoders=0), LogOptions("warning"))
     settings = {group: group() for group in OFFLINE_OPTIONS} | {type(options): options for options in chosen}
     with closing(Service(settings)) as service:
-        result = service.post(Call(0, "/v1/completions", json.dumps(fields | {"logprobs": 0}).encode()))
+        result = service.post(Call(0, "/v1/completions", json.dumps(body | {"logprobs": 0}).encode()))
     if result.status != 200:
         raise SetupError(result.body["error"]["message"])
     return result.body["choices"]
@@ -116,10 +128,18 @@ def _largest_error(written: list[dict[str, Any]], scored: list[dict[str, Any]]) 
 def _host_layout(settings: Settings) -> ParallelLayout:
     """The layout itself, or where it spans hosts, the like of it on this host's ranks."""
     engine: EngineOptions = settings[EngineOptions]
-    if settings[HostOptions].nnodes == 1:
-        return engine
-    size = num_host_ranks(settings)
-    return ParallelLayout(tp=size, ep=math.gcd(size, engine.ep), dp_attention=engine.dp_attention)
+    layout = ParallelLayout(**{field.name: getattr(engine, field.name) for field in fields(ParallelLayout)})
+    if settings[HostOptions].nnodes > 1:
+        size = num_host_ranks(settings)
+        if (ep := math.gcd(size, layout.ep)) == 1:
+            return ParallelLayout(tp=size, dp_attention=layout.dp_attention)
+        layout = replace(layout, tp=size, pp=1, ep=ep)
+    # So that a few short steps are halved, and move experts.
+    layout = replace(layout, dbo_decode_token_threshold=1, dbo_prefill_token_threshold=1)
+    if layout.enable_eplb:
+        often = {"step_interval": 2, "window_size": 2, "num_redundant_experts": layout.ep}
+        layout = replace(layout, eplb_config=json.dumps(often))
+    return layout
 
 
 def _write_tiny_model(folder: Path, layout: ParallelLayout) -> None:

@@ -48,10 +48,11 @@ def failures(found):
 
 
 def test_a_healthy_machine_passes_and_runs_the_layout_against_one_rank(doctor):
-    found = doctor(KIMI, "--tp=2", "--ep=2", "--share-gpus")
+    wide = ["--dp-attention", "--all2all-backend=all_to_all", "--enable-eplb", "--enable-dbo"]
+    found = doctor(KIMI, "--tp=2", "--ep=2", "--share-gpus", *wide)
     assert failures(found) == []
     assert "Over 2 ranks" in found["Collectives"]
-    assert found["Layout"].startswith("ok At TP 2, PP 1, EP 2")
+    assert found["Layout"].startswith("ok At TP 2, PP 1, EP 2, DP attention, all-to-all, expert balancing, two-batch")
 
 
 @pytest.mark.parametrize("wrong", [-1.5, float("nan"), None])
