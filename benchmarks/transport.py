@@ -3,26 +3,30 @@
 python -m benchmarks.transport [--rounds 7] [--device cuda]
 
 Four processes stand for the two engines and their fronts, and use the real channels, listener and link. The engines
-hold their pages on --device, and copy them off and onto it as the real ones do.
+hold a cache of Kimi K2.5's shape on --device, and move shuffled pages out of and into it with the real page store.
 """
 
 import argparse
 import asyncio
 import multiprocessing
+import queue
 import socket
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import zmq.asyncio
 
+from llm_service.engine.scheduling.step import PageCopy
 from protocol.addresses import Address
 from protocol.generation import PageRun
 from protocol.keys import SharedKey
-from protocol.link import Link
+from protocol.link import BEAT_SECONDS, Link
 from protocol.listener import Listener, Send
 from protocol.messages import Credit, Message, Piece, Status, Taken
 from protocol.options import LinkOptions, Transport
@@ -31,9 +35,17 @@ from protocol.transport.memory import share
 from protocol.units import Fingerprint
 from tests.ports import free_port
 
-PIECE_BYTES = 8 << 20
-NUM_PIECES = 64
-WINDOW = 8  # pieces on their way
+if TYPE_CHECKING:  # it imports torch, which only the engines need
+    from llm_service.engine.running.pages import PageStore
+
+NUM_LAYERS = 61
+LATENT_WIDTH = 576
+PAGE_SIZE = 16
+PIECE_PAGES = 7  # as many as fit a piece
+PIECE_BYTES = PIECE_PAGES * NUM_LAYERS * PAGE_SIZE * LATENT_WIDTH * 2
+STEP_PIECES = 16  # those of one step's 1,792 tokens
+NUM_PIECES = 8 * STEP_PIECES
+STEPS_AHEAD = 3  # as a worker may run
 CHECKED_BYTES = 64
 FINGERPRINT = Fingerprint("none", "float32", "none")
 KEY = SharedKey(LinkOptions())
@@ -68,37 +80,63 @@ def plain_socket(stack: ExitStack) -> Round:
     return run
 
 
-def exporting_engine(connection: socket.socket, device: str) -> None:
+def page_store(device: str) -> "tuple[PageStore, list[PageCopy]]":
+    """A cache with Kimi K2.5's layers and widths, and the pages of each piece."""
     import torch
 
-    from llm_service.engine.running.transfer import Download
+    from llm_service.engine.running.pages import PageStore
+    from llm_service.engine.scheduling.cache import CacheShape
+    from llm_service.models.layers.state import PagedState
+    from llm_service.parallel.ranks import Ranks
 
+    num_pages = STEP_PIECES * PIECE_PAGES
+    states = [PagedState(None, heads=slice(0, 1), num_heads=1, widths=(LATENT_WIDTH,)) for _ in range(NUM_LAYERS)]
+    for state in states:
+        state.tensors = (torch.zeros(num_pages, PAGE_SIZE, 1, LATENT_WIDTH, dtype=torch.bfloat16, device=device),)
+    store = PageStore(states, CacheShape(PAGE_SIZE, {None: num_pages}), Ranks(states[0].tensors[0].device))
+    shuffled = np.random.default_rng(0).permutation(num_pages).reshape(STEP_PIECES, PIECE_PAGES)
+    return store, [PageCopy(pool=0, pages=pages, lane=0) for pages in shuffled.tolist()]
+
+
+def export(store: "PageStore", copies: list[PageCopy]) -> list[memoryview]:
+    whole, _ = store.read(PageCopy(pool=0, pages=[page for copy in copies for page in copy.pages], lane=0))
+    return store.bus.download(whole)()
+
+
+def exporting_engine(connection: socket.socket, device: str) -> None:
     channel = Channel(connection)
-    pages = torch.frombuffer(bytearray(PAGES), dtype=torch.uint8).to(device)
+    store, copies = page_store(device)
+    store.write(copies, [memoryview(bytearray(PAGES))] * STEP_PIECES)
     channel.send(b"loaded")
     with suppress(OSError):
         while True:
             channel.receive()
-            channel.send(Download([pages]).arrays()[0].data)
+            for piece in export(store, copies):
+                channel.send(piece)
 
 
 def importing_engine(connection: socket.socket, device: str) -> None:
-    import torch
-
-    from llm_service.engine.running.transfer import move
-
+    """It answers each round with the end of the last piece, as its cache holds it, and then spoils that piece."""
     channel = Channel(connection)
-    cache = torch.empty(PIECE_BYTES, dtype=torch.uint8, device=device)
-    with suppress(OSError):
-        while True:
-            cache.zero_()
-            for _ in range(NUM_PIECES):
-                cache.copy_(move(torch.frombuffer(channel.receive(), dtype=torch.uint8), cache.device))
-            channel.send(cache[-CHECKED_BYTES:].cpu().numpy().tobytes())
+    store, copies = page_store(device)
+    inbox = queue.SimpleQueue[memoryview]()
+    zeros = memoryview(bytearray(PIECE_BYTES))
+
+    def listen() -> None:
+        with suppress(OSError):
+            while True:
+                inbox.put(channel.receive())
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        for _ in range(NUM_PIECES // STEP_PIECES):
+            store.write(copies, [inbox.get() for _ in copies])
+        channel.send(bytes(export(store, copies[-1:])[0][-CHECKED_BYTES:]))
+        store.write(copies[-1:], [zeros])
 
 
 class Exporter:
-    """A worker's session, which answers each `Taken` with a piece: its engine's, or one that it holds."""
+    """A worker's session, which answers each `Taken` with a step's pieces: its engine's, or one that it holds."""
 
     def __init__(self, engine: Channel | None, send: Send) -> None:
         self._engine = engine
@@ -111,7 +149,8 @@ class Exporter:
         if self._engine:
             self._engine.send(b"more")
         else:
-            self._send(self._held)
+            for _ in range(STEP_PIECES):
+                self._send(self._held)
 
     def close(self) -> None:
         self._relaying.cancel()
@@ -127,7 +166,11 @@ def worker(address: str, transport: Transport, engine: socket.socket | None) -> 
         if channel:
             channel.receive()  # once the engine has loaded
         session = partial(Exporter, channel)
-        await Listener(address, KEY, "worker", FINGERPRINT, Credit(WINDOW, 0), session, transport).run()
+        listener = Listener(address, KEY, "worker", FINGERPRINT, Credit(NUM_PIECES, 0), session, transport)
+        listening = asyncio.create_task(listener.run())
+        while not listening.done():
+            await asyncio.sleep(BEAT_SECONDS)
+            listener.beat()
 
     asyncio.run(serve())
 
@@ -154,12 +197,14 @@ def hand_over(stack: ExitStack, loop: asyncio.Runner, transport: Transport, devi
         return link
 
     async def run() -> None:
-        for _ in range(WINDOW):
+        for _ in range(STEPS_AHEAD):
             link.send(Taken(0, 1))
         for number in range(NUM_PIECES):
-            _, pages = await link.receive()
-            assert pages is not None and pages[-CHECKED_BYTES:] == PAGES[-CHECKED_BYTES:]
-            if number + WINDOW < NUM_PIECES:
+            pages = None
+            while pages is None:  # a heartbeat has none
+                _, pages = await link.receive()
+            assert pages[-CHECKED_BYTES:] == PAGES[-CHECKED_BYTES:]
+            if (number + 1) % STEP_PIECES == 0 and number + STEPS_AHEAD * STEP_PIECES < NUM_PIECES:
                 link.send(Taken(0, 1))
             if importer:
                 importer.send(pages)

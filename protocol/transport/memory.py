@@ -25,6 +25,7 @@ class _Shared(np.ndarray):
     """The bytes behind a payload in shared memory. Its descriptor is closed with its last view."""
 
     descriptor: int
+    mapping: mmap.mmap  # of the whole file
 
 
 class _File:
@@ -119,6 +120,17 @@ def descriptor_of(payload: memoryview) -> int | None:
     return None
 
 
+def mapping_of(payload: memoryview) -> mmap.mmap | None:
+    """The file that holds a shared payload, as this process maps it."""
+    return payload.obj.mapping if isinstance(payload.obj, _Shared) else None
+
+
+def kept_mappings() -> set[mmap.mmap]:
+    """The files that may carry later payloads."""
+    with _made.lock, _adopted.lock:
+        return {file.mapping for kept in (_made, _adopted) for file in kept.files.values()}
+
+
 def adopt(descriptor: int, num_bytes: int) -> memoryview:
     """The payload that another process has passed. Takes the descriptor over."""
     if _is_scarce(descriptor):
@@ -160,6 +172,7 @@ def _reopen(descriptor: int) -> int:
 def _view(file: _File, num_bytes: int, descriptor: int) -> memoryview:
     array = np.frombuffer(file.mapping, np.uint8)[:num_bytes].view(_Shared)
     array.descriptor = descriptor
+    array.mapping = file.mapping
     weakref.finalize(array, os.close, descriptor)
     return array.data
 

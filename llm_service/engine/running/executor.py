@@ -4,7 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -21,6 +21,7 @@ from llm_service.parallel.ranks import Ranks
 from protocol.generation import Logprob
 
 Order = Step | Literal["collect", "stop"]  # "collect" ends the oldest step of a pipeline
+_Fetch = Callable[[Tensor], Callable[[], Any]]  # begins a download, and gives the way to wait for it
 
 
 class Executor:
@@ -45,7 +46,7 @@ class Executor:
         results: Callable[[], Sampled] = Sampled
         if hidden is not None and not is_piped:
             results = self._sample(plan, hidden)
-        sums = self._finish(plan.step)
+        downloads = self._finish(plan.step)
 
         @torch.inference_mode()
         def wait() -> Sampled:
@@ -54,10 +55,10 @@ class Executor:
                 sampled = self._sample(plan, self.runner.collect(plan.step))()
             else:
                 sampled = results()
-            arrays = [download() for download in sums]
+            sums = [download() for download in downloads]
             if plan.step.census:
-                sampled.expert_tokens = arrays.pop().tolist()
-            sampled.exported = [array.reshape(-1).data for array in arrays]
+                (sampled.expert_tokens,) = sums.pop()
+            sampled.exported = sums
             return sampled
 
         return wait
@@ -97,27 +98,29 @@ class Executor:
         if self.runner.next_logits(step, hidden) is not None:
             self.runner.remember(step, None)
 
-    def _finish(self, step: Step) -> list[Callable[[], np.ndarray]]:
+    def _finish(self, step: Step) -> list[Callable[[], Any]]:
         """Drafts, then sums the exports and the census over the ranks. Rank 0 gets a way to download each."""
         runner = self.runner
         world = self._ranks.world
         if runner.speculator and step.chunks:
             runner.speculator.propose(step)
-        sums = [runner.pages.read(copy) for copy in step.exports]
+        sums: list[tuple[Tensor, Callable[[], object], _Fetch]] = []
+        for copy in step.exports:
+            sums.append((*runner.pages.read(copy), runner.pages.bus.download))
         if step.census:
             counts = runner.count_expert_tokens()
-            sums.append((counts, world.sum_later(counts)))
+            sums.append((counts, world.sum_later(counts), lambda total: Download([total]).wait))
         if world.rank:
             return []
-        return [self._download(tensor, wait) for tensor, wait in sums]
+        return [self._download(tensor, wait, fetch) for tensor, wait, fetch in sums]
 
-    def _download(self, tensor: Tensor, wait: Callable[[], object]) -> Callable[[], np.ndarray]:
-        def begin() -> Download:
+    def _download(self, tensor: Tensor, wait: Callable[[], object], fetch: _Fetch) -> Callable[[], Any]:
+        def begin() -> Callable[[], Any]:
             wait()
-            return Download([tensor])
+            return fetch(tensor)
 
         early = begin() if self._ranks.stage.size == 1 else None  # a pipeline's later stages are still to come
-        return lambda: (early or begin()).arrays()[0]
+        return lambda: (early or begin())()
 
     def _sample(self, plan: Plan, hidden: Tensor) -> Callable[[], Sampled]:
         prompt_scores = self._score_prompts(plan, hidden)

@@ -5,22 +5,29 @@ cut: every rank writes its part into zeros and the ranks sum them, or every rank
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from llm_service.engine.running.transfer import move, upload
+from llm_service.engine.running.page_bus import PageBus
+from llm_service.engine.running.transfer import upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import PageCopy, StateCopy
 from llm_service.models.layers.state import PagedState, State
 from llm_service.parallel.ranks import Ranks
 
+_MAX_MERGED_BYTES = 128 << 20
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class PageStore:
     def __init__(self, states: Sequence[State], shape: CacheShape, ranks: Ranks) -> None:
-        self._ranks, pools = ranks, list(shape.num_pages)
+        self.bus = PageBus(ranks.device)
+        self._ranks = ranks
+        pools = list(shape.num_pages)
         # For each pool, and then the recurrent slots: (state, its tensor as bytes, the axis of its heads).
         self._parts: list[list[tuple[State, Tensor, int]]] = [[] for _ in range(len(pools) + 1)]
         for state in states:
@@ -38,8 +45,11 @@ class PageStore:
 
     def write(self, copies: Sequence[PageCopy], data: Sequence[memoryview]) -> None:
         """Only rank 0 has the `data`."""
-        for index, copy in enumerate(copies):
-            whole = self._blank(copy) if not data or not data[index] else self._upload(copy, data[index])
+        for copy, places in self._merged(copies):
+            if data:
+                whole = self.bus.upload(data[places]).view(len(copy.pages), self.page_bytes[copy.pool])
+            else:
+                whole = self._blank(copy)
             if self._ranks.world.rank == 0:
                 self._ranks.world.post(whole)
             else:
@@ -50,7 +60,8 @@ class PageStore:
 
     def read(self, copy: PageCopy) -> tuple[Tensor, Callable[[], object]]:
         """The bytes, and what to call before using them."""
-        whole, ranks = self._blank(copy), self._ranks
+        ranks = self._ranks
+        whole = self._blank(copy)
         pages = upload(copy.pages, np.int64, whole.device)
         for state, cache, own in self._own_parts(copy, whole):
             if ranks.dp_attention or ranks.tp.is_first_holder(state.num_heads):
@@ -60,8 +71,24 @@ class PageStore:
     def _blank(self, copy: PageCopy) -> Tensor:
         return torch.zeros(len(copy.pages), self.page_bytes[copy.pool], dtype=torch.uint8, device=self._ranks.device)
 
-    def _upload(self, copy: PageCopy, data: memoryview) -> Tensor:
-        return move(torch.frombuffer(data, dtype=torch.uint8), self._ranks.device).view(len(copy.pages), -1)
+    def _merged(self, copies: Sequence[PageCopy]) -> Iterator[tuple[PageCopy, slice]]:
+        """Neighbouring copies as one, with their places, since each copy costs a kernel for every layer."""
+        start = 0
+        while start < len(copies):
+            merged = replace(copies[start], pages=list(copies[start].pages))
+            stop = start + 1
+            while stop < len(copies) and self._can_merge(merged, copies[stop]):
+                merged.pages += copies[stop].pages
+                stop += 1
+            yield merged, slice(start, stop)
+            start = stop
+
+    def _can_merge(self, first: PageCopy, second: PageCopy) -> bool:
+        """A retry brings the same pages again, and must overwrite them whole."""
+        if first.pool != second.pool or first.lane != second.lane:
+            return False
+        num_bytes = (len(first.pages) + len(second.pages)) * self.page_bytes[first.pool]
+        return num_bytes <= _MAX_MERGED_BYTES and set(second.pages).isdisjoint(first.pages)
 
     def _own_parts(self, copy: PageCopy, whole: Tensor) -> Iterator[tuple[State, Tensor, Tensor]]:
         """Each cache tensor of this rank, with its place in `whole`."""
@@ -69,8 +96,18 @@ class PageStore:
         for state, cache, axis in self._parts[copy.pool] if copy.lane == self._ranks.lane else ():
             shape = _whole_page(state, cache, axis)
             layer = whole[:, offset : offset + prod(shape)].unflatten(1, shape)
-            yield state, cache, layer.narrow(axis, state.heads.start, cache.shape[axis])
+            own = layer.narrow(axis, state.heads.start, cache.shape[axis])
+            word = _widest_word(cache, own)
+            yield state, cache.view(word), own.view(word)
             offset += prod(shape)
+
+
+def _widest_word(*tensors: Tensor) -> torch.dtype:
+    """That all these bytes can be seen as. Indexing moves one element at a time."""
+    counts = [
+        count for tensor in tensors for count in (tensor.storage_offset(), tensor.shape[-1], *tensor.stride()[:-1])
+    ]
+    return _WORDS[gcd(max(_WORDS), *counts)]
 
 
 def _whole_page(state: State, cache: Tensor, axis: int) -> tuple[int, ...]:

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from itertools import count
 
 from llm_service.engine.scheduling.cache import CacheManager
-from llm_service.engine.scheduling.plan import Plan
+from llm_service.engine.scheduling.plan import Exported, Plan
 from llm_service.engine.scheduling.request import Request
 from protocol.generation import Fill, Filled, Output, PageRun, Pages, Reserved
-
-_PIECE_BYTES = 8 << 20  # small enough that the hops between two engines overlap
 
 
 class Imports:
@@ -119,7 +117,7 @@ class Exports:
                     export.num_undelivered += run.count
             export.next = stop
 
-    def outputs(self, plan: Plan, exported: list[memoryview]) -> Iterator[Output]:
+    def outputs(self, plan: Plan, exported: list[Exported]) -> Iterator[Output]:
         for (request, run), data in zip(plan.exporters, exported, strict=True):
             for piece in _pieces(run, data):
                 yield Output(request.id, [], pages=piece)
@@ -130,10 +128,11 @@ class Exports:
         self._exports.pop(request, None)
 
 
-def _pieces(run: PageRun, data: memoryview) -> Iterator[Pages]:
-    page_bytes = len(data) // run.count
-    max_pages = max(1, _PIECE_BYTES // max(1, page_bytes))
-    for start in range(0, run.count, max_pages):
-        stop = min(start + max_pages, run.count)
-        piece = PageRun(run.pool, first=run.first + start, count=stop - start)
-        yield Pages(piece, data[start * page_bytes : stop * page_bytes])
+def _pieces(run: PageRun, exported: Exported) -> Iterator[Pages]:
+    pieces = exported if isinstance(exported, list) else [exported]
+    page_bytes = sum(map(len, pieces)) // run.count
+    first = run.first
+    for data in pieces:
+        num_pages = len(data) // page_bytes if page_bytes else run.count
+        yield Pages(PageRun(run.pool, first=first, count=num_pages), data)
+        first += num_pages

@@ -6,6 +6,8 @@ from llm_service.engine.scheduling.request import Request
 from llm_service.engine.scheduling.step import Step
 from protocol.generation import Logprob, PageRun
 
+Exported = memoryview | list[memoryview]  # an export's bytes: whole, or in pieces of whole pages
+
 
 @dataclass
 class Plan:
@@ -24,5 +26,5 @@ class Sampled:
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
-    exported: list[memoryview] = field(default_factory=list)  # the bytes of each export
+    exported: list[Exported] = field(default_factory=list)  # one for each export
     expert_tokens: list[int] | None = None
