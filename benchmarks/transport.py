@@ -1,6 +1,6 @@
 """The rate of a KV hand-over by each transport, beside a plain socket's in the same run. No model is loaded.
 
-python -m benchmarks.transport [--rounds 7] [--device cuda]
+python -m benchmarks.transport [--rounds 7] [--device cuda] [--nixl]
 
 Four processes stand for the two engines and their fronts, and use the real channels, listener and link. The engines
 hold a cache of Kimi K2.5's shape on --device, and move shuffled pages out of and into it with the real page store.
@@ -219,6 +219,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--nixl", action="store_true")
     arguments = parser.parse_args()
     with asyncio.Runner() as loop, ExitStack() as stack:
         ways = {
@@ -228,6 +229,8 @@ def main() -> None:
             "Shared memory, engine to engine": hand_over(stack, loop, "auto", arguments.device),
             "ZMQ, engine to engine": hand_over(stack, loop, "zmq", arguments.device),
         }
+        if arguments.nixl:
+            ways["NIXL, front to front"] = hand_over(stack, loop, "nixl", device=None)
         rates: dict[str, list[float]] = {name: [] for name in ways}
         for _ in range(1 + arguments.rounds):  # the first warms up
             for name, run in ways.items():

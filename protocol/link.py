@@ -28,8 +28,10 @@ from protocol.messages import (
     Proof,
     Refusal,
     Status,
+    TryNixl,
     Welcome,
 )
+from protocol.transport import nixl
 from protocol.transport.channel import Channel
 from protocol.transport.memory import allocate
 from protocol.transport.parts import Assembly, dispatch
@@ -60,6 +62,7 @@ class Link:
         self._key = key
         self._assembly = Assembly(allocate)
         self._channel: Channel | None = None
+        self._is_attached = False
         self._dialing: asyncio.Task[None] | None = None
         socket = context.socket(zmq.DEALER)
         self._socket = socket
@@ -83,9 +86,7 @@ class Link:
     @property
     def transport(self) -> str:
         """How the worker's payloads come."""
-        if self._channel is None:
-            return "ZMQ"
-        return "shared memory" if self._channel.is_local else "a socket of their own"
+        return self._channel.transport if self._channel and self._is_attached else "ZMQ"
 
     async def open(self, stage: str, fingerprint: Fingerprint) -> None:
         try:
@@ -148,10 +149,26 @@ class Link:
         theirs = self._key.channel_proof("worker", nonces)
         if connection := await dial(self.address, offer, ours=ours, theirs=theirs):
             self._channel = Channel(connection, patience=MAX_SILENT_BEATS * BEAT_SECONDS)
-            self.send(Attach())
+            if offer.nixl:
+                await self._try_nixl(self._channel)
+            if self._channel:
+                self._is_attached = True
+                self.send(Attach())
         elif offer.port is not None:
             logger.warning("Port %d of %s cannot be reached (--payload-port)", offer.port, self.address.host)
         logger.info("Results from %s come through %s", self.address, self.transport)
+
+    async def _try_nixl(self, channel: Channel) -> None:
+        """Its agents take seconds to start, and results come over ZMQ meanwhile, and after a failure."""
+        if not nixl.is_installed():
+            return logger.warning("%s offers NIXL, which is not installed here: %s", self.address, nixl.INSTALL)
+        self.send(TryNixl())
+        try:
+            await channel.receive_through_nixl()
+        except OSError as error:
+            logger.warning("%s cannot be reached through NIXL: %s", self.address, error)
+            channel.close()
+            self._channel = None
 
     async def _receive_frames(self) -> tuple[Message, memoryview | None]:
         await asyncio.sleep(0)  # a ready socket never yields

@@ -19,7 +19,7 @@ import zmq.asyncio
 from protocol.errors import SetupError
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, send_now, unpack
 from protocol.keys import SharedKey
-from protocol.messages import Attach, Challenge, Credit, Hello, Message, Part, Ping, Proof, Refusal, Welcome
+from protocol.messages import Attach, Challenge, Credit, Hello, Message, Part, Ping, Proof, Refusal, TryNixl, Welcome
 from protocol.options import Transport
 from protocol.transport.channel import Channel
 from protocol.transport.memory import allocate_private
@@ -143,6 +143,8 @@ class Listener(Generic[S]):
                 self._send(caller, message)
             case Attach():
                 peer.is_attached = True
+            case TryNixl() if self._port.offer.nixl and peer.channel and not peer.is_attached:
+                peer.channel.send_through_nixl()
             case Part():
                 peer.assembly.add_part(message, payload)
             case _:

@@ -50,6 +50,7 @@ class Offer(msgspec.Struct):
 
     local_name: Bytes32 | None = None  # of a Unix socket
     port: Annotated[int, msgspec.Meta(gt=0, lt=65536)] | None = None  # on the worker's host
+    nixl: bool = False  # whether that port's payloads may go through NIXL
 
 
 class Welcome(Message):
@@ -80,6 +81,10 @@ class Ping(Message):
 
 class Attach(Message):
     """The caller has opened a channel, and checked the worker's proof on it."""
+
+
+class TryNixl(Message):
+    """Before `Attach`: the worker is to send the channel's payloads through NIXL, and one now as a trial."""
 
 
 class Parcel(Message):
@@ -176,5 +181,5 @@ class Prefilled(Message):
     encode_wait: Seconds
 
 
-_Connection = Hello | Challenge | Proof | Welcome | Refusal | Status | Ping | Attach | Parcel | Part
+_Connection = Hello | Challenge | Proof | Welcome | Refusal | Status | Ping | Attach | TryNixl | Parcel | Part
 AnyMessage = _Connection | Encode | Need | Source | Cancel | Result | Failure | Prefill | Piece | Taken | Prefilled

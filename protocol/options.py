@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-Transport = Literal["auto", "socket", "zmq"]
+Transport = Literal["auto", "socket", "nixl", "zmq"]
 Bind = Annotated[str, "tcp://HOST:PORT or ipc://PATH. Any host but loopback needs a shared key."]
 
 
@@ -15,7 +15,9 @@ class BindOptions:
     metrics_port: Annotated[int | None, "Serve /health, /ready and /metrics on this port of the bound host."] = None
     drain_timeout: Annotated[float, "Seconds that accepted work gets to finish after SIGTERM."] = 25.0
     transport: Annotated[
-        Transport, "How results travel. auto is shared memory on one host, else a socket of their own, else ZMQ."
+        Transport,
+        "How results travel. auto is shared memory on one host, else a socket of their own, else ZMQ. "
+        "nixl is for hosts with RDMA, and the shared key does not cover it.",
     ] = "auto"
     payload_port: Annotated[int | None, "The TCP port of that socket. Default: any free one."] = None
 

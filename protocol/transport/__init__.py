@@ -1,1 +1,1 @@
-"""How a large payload travels: through shared memory, a socket of its own, or ZMQ in parts. ZMQ carries all control."""
+"""How a large payload travels: through shared memory, a socket of its own, NIXL, or ZMQ. ZMQ carries all control."""

@@ -6,13 +6,18 @@ shared memory. Either way it can be passed on to an engine without a copy.
 
 import asyncio
 import itertools
+import logging
+import math
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload
+from protocol.transport import nixl
 from protocol.transport.memory import MIN_SHARED_BYTES, adopt, allocate, descriptor_of, share
+
+logger = logging.getLogger(__name__)
 
 _HEADER = struct.Struct("<Q?")  # the payload's size, and whether a descriptor stands for its bytes
 _WAIT_SECONDS = 0.5
@@ -25,11 +30,33 @@ class Channel:
         self.is_local = connection.family == socket.AF_UNIX
         self._connection = connection
         self._patience = patience
+        self._writer: nixl.Writer | None = None
+        self._reader: nixl.Reader | None = None
         self._sending = ThreadPoolExecutor(max_workers=1, thread_name_prefix="payloads out")
         self._receiving = ThreadPoolExecutor(max_workers=1, thread_name_prefix="payloads in")
         connection.setblocking(True)
         if patience is not None:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAIT)
+
+    @property
+    def transport(self) -> str:
+        if self._reader or self._writer:
+            return "NIXL"
+        return "shared memory" if self.is_local else "a socket of their own"
+
+    def send_through_nixl(self) -> None:
+        """Sends a trial, for the other end's `receive_through_nixl`. That end then sends nothing."""
+        if self._writer is None:
+            self._writer = nixl.Writer(self._connection)
+            self.send(bytes(MIN_SHARED_BYTES))
+
+    async def receive_through_nixl(self) -> None:
+        """Returns once the trial has come. Raises `OSError`, as `receive` does."""
+        patience = self._patience
+        self._patience = nixl.START_SECONDS
+        self._reader = nixl.Reader(self._connection, self._fill)
+        await self.receive_async()
+        self._patience = patience
 
     def send(self, payload: Payload) -> None:
         """Never blocks. A failure ends the channel, which the receiver reports."""
@@ -46,7 +73,10 @@ class Channel:
         if num_bytes > MAX_PAYLOAD_BYTES:
             raise OSError(f"a payload has {num_bytes} bytes")
         payload = allocate(num_bytes)
-        self._fill(payload)
+        if self._reader:
+            self._reader.read(payload, self._patience or math.inf)
+        else:
+            self._fill(payload)
         return payload
 
     async def receive_async(self) -> memoryview:
@@ -57,14 +87,21 @@ class Channel:
         self._sending.shutdown(cancel_futures=True)
         self._receiving.shutdown(cancel_futures=True)
         self._connection.close()
+        for end in filter(None, (self._reader, self._writer)):
+            end.close()
 
     def _send(self, payload: memoryview) -> None:
         try:
             if self.is_local and len(payload) >= MIN_SHARED_BYTES and self._pass_descriptor(share(payload)):
                 return
             self._connection.sendall(_HEADER.pack(len(payload), False))
-            self._connection.sendall(payload)
-        except (OSError, MemoryError):
+            if self._writer:
+                self._writer.write(payload)
+            else:
+                self._connection.sendall(payload)
+        except (OSError, MemoryError) as error:
+            if not isinstance(error, ConnectionError):
+                logger.warning("A payload could not be sent: %r", error)
             self._shut_down()
 
     def _pass_descriptor(self, payload: memoryview) -> bool:
@@ -106,5 +143,7 @@ class Channel:
             raise TimeoutError(f"no byte came for {self._patience:g} s")
 
     def _shut_down(self) -> None:
+        if self._reader:
+            self._reader.is_stopped = True
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)

@@ -17,6 +17,7 @@ from protocol.addresses import Address
 from protocol.errors import SetupError
 from protocol.messages import Offer
 from protocol.options import Transport
+from protocol.transport import nixl
 
 PROOF_BYTES = 32
 DIAL_SECONDS = 10.0
@@ -28,7 +29,11 @@ Admit = Callable[[bytes, socket.socket], bytes | None]
 
 class PayloadPort:
     def __init__(self, address: Address, transport: Transport, port: int | None, *, encrypt: bool) -> None:
-        self.offer = Offer()
+        if transport == "nixl" and (encrypt or address.port is None):
+            raise SetupError("--transport nixl needs a tcp:// address to --bind, and cannot be used with --encrypt.")
+        if transport == "nixl" and not nixl.is_installed():
+            raise SetupError(f"--transport nixl needs NIXL: {nixl.INSTALL}")
+        self.offer = Offer(nixl=transport == "nixl")
         self._servers: list[socket.socket] = []
         if transport != "zmq" and address.port is not None and not encrypt:  # CURVE covers ZMQ alone
             try:
