@@ -15,6 +15,7 @@ from tests.test_goldens import EXACT, ask, total
 
 MAX_QUEUED = 4
 HELLO = {"prompt": "Hello", "max_tokens": 2}
+HALF_AN_UPLOAD = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +70,27 @@ def test_bad_media_is_named(llm):
         llm.client.chat.completions.create(model=llm.model, messages=messages)
 
 
+def test_a_stop_string_is_no_abort_and_half_an_upload_is_no_bad_request(llm):
+    def counts():
+        endings = [llm.metric("epd_requests_total", outcome=outcome) for outcome in ("stop", "aborted")]
+        return [*endings, *(llm.metric("epd_responses_total", status=status) for status in ("499", "400"))]
+
+    fields = HELLO | {"max_tokens": 200, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    text = llm.client.completions.create(model=llm.model, **fields).choices[0].text
+    num_stopped, num_aborted, num_left, num_bad = counts()
+    llm.client.completions.create(model=llm.model, stop=next(filter(str.isalpha, text)), **fields)
+    with socket.create_connection(("127.0.0.1", httpx.URL(llm.url).port)) as upload:
+        upload.sendall(HALF_AN_UPLOAD)
+        llm.wait_until(lambda: llm.metric("epd_requests_in_progress") == 1, seconds=20)
+    llm.wait_until(lambda: counts() == [num_stopped + 1, num_aborted, num_left + 1, num_bad], seconds=20)
+
+
 def test_one_fronts_requests_fill_the_others_queue(llm):
     with ExitStack() as uploads:
         with only(llm, 0):
             for _ in range(MAX_QUEUED):
                 upload = uploads.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(llm.url).port)))
-                upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+                upload.sendall(HALF_AN_UPLOAD)
             llm.wait_until(lambda: llm.metric("epd_requests_in_progress") == MAX_QUEUED, seconds=20)
         with only(llm, 1), pytest.raises(openai.RateLimitError):
             llm.client.completions.create(model=llm.model, **HELLO)
