@@ -169,6 +169,8 @@ class Load(msgspec.Struct):
     num_steps: int = 0
     num_guessed: int = 0
     num_accepted: int = 0
+    prefill_seconds: float = 0.0  # in steps with any prefill
+    decode_seconds: float = 0.0  # in the others
 
 
 class Report(msgspec.Struct, tag=True):

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
+from epd.bench import stages
 from epd.bench.trace import Trace
 from epd.bench.workload import Dialect, Json, Request, request
 from protocol.errors import SetupError
@@ -15,6 +17,7 @@ from protocol.errors import SetupError
 # Ordinary tokens of a real vocabulary, then of the smallest one: bytes.
 _TOKEN_IDS = ((1000, 29_999), (32, 255))
 _EXTENSIONS = {"stream_options": {"include_usage": True}, "ignore_eos": True, "return_token_ids": True}
+_METRICS_SECONDS = 10
 _REFUSALS = {f"HTTP {status}" for status in (400, 404, 405, 422, 500, 501)} | {"error in stream"}
 
 
@@ -48,6 +51,14 @@ class Client:
             trace.fail("connection lost", str(error), clock())
         trace.close(clock())
         return trace
+
+    async def read_metrics(self) -> stages.Reading | None:
+        """None unless it is an epd server whose metrics can be reached."""
+        url = self.url.removesuffix("/v1") + "/metrics"
+        with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
+            async with asyncio.timeout(_METRICS_SECONDS), self._session.get(url, raise_for_status=True) as response:
+                return stages.read(text_string_to_metric_families(await response.text()))
+        return None
 
     async def negotiate(self, model: str | None) -> Dialect:
         """Finds what the server takes by trying each thing in a one-token request."""

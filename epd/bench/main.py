@@ -10,9 +10,11 @@ import sys
 import time
 from contextlib import aclosing
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
+from epd.bench import stages
 from epd.bench.client import Client
 from epd.bench.options import BenchOptions, WorkloadOptions
 from epd.bench.report import Json, summarise, table
@@ -24,6 +26,13 @@ from protocol.errors import SetupError
 _BUSY = 0.8  # of a core: beyond this share the client's own queue shows in the latencies
 
 
+class _Measured(NamedTuple):
+    traces: list[Trace]
+    dialect: Dialect
+    cpu_seconds: float  # this client's
+    stages: Json | None  # from an epd server
+
+
 def run(target: ClientOptions, workload: WorkloadOptions, options: BenchOptions) -> int:
     """Returns 1 if any request failed."""
     for path in filter(None, (options.output_json, options.plot)):
@@ -31,11 +40,13 @@ def run(target: ClientOptions, workload: WorkloadOptions, options: BenchOptions)
             raise SetupError(f"Cannot write {path}: it must name a file in a folder that exists.")
     if workload.seed is None:
         workload = dataclasses.replace(workload, seed=secrets.randbits(32))
-    traces, dialect, cpu_seconds = asyncio.run(_measure(target, workload, options))
+    traces, dialect, cpu_seconds, stage_report = asyncio.run(_measure(target, workload, options))
     if not traces:
         raise SetupError("Stopped before the first request.")
     report: Json = {"settings": vars(dialect) | vars(workload) | vars(options)}
     report |= {"client_cpu_s": cpu_seconds} | summarise(traces, options.limits_ms())
+    if stage_report:
+        report["stages"] = stage_report
     print(table(report))
     if cpu_seconds > _BUSY * report["duration_s"]:
         print("This client kept a core busy, so it may have been the limit.", file=sys.stderr)
@@ -48,9 +59,7 @@ def run(target: ClientOptions, workload: WorkloadOptions, options: BenchOptions)
     return int(bool(report["failures"]))
 
 
-async def _measure(
-    target: ClientOptions, shape: WorkloadOptions, options: BenchOptions
-) -> tuple[list[Trace], Dialect, float]:
+async def _measure(target: ClientOptions, shape: WorkloadOptions, options: BenchOptions) -> _Measured:
     assert shape.seed is not None
     async with aclosing(Client(target.url, target.api_key, options.silence_timeout)) as client:
         dialect = await client.negotiate(target.served_model_name)
@@ -62,9 +71,17 @@ async def _measure(
         form, extensions = "token ids" if dialect.token_ids else "chat", ", ".join(dialect.extensions) or "none"
         print(f"{dialect.model}, seed {shape.seed}. Text goes as {form}. Extensions: {extensions}.", file=sys.stderr)
         gc.freeze()  # a full collection of the imported modules would stall every stream
-        before = time.process_time()
+        metrics_before = await client.read_metrics()
+        start = time.perf_counter()
+        cpu_before = time.process_time()
         traces = await _load(client, requests, arrivals, options.max_concurrency)
-        return traces, dialect, time.process_time() - before
+        cpu_seconds = time.process_time() - cpu_before
+        seconds = time.perf_counter() - start
+        stage_report = None
+        if traces and metrics_before and (metrics_after := await client.read_metrics()):
+            concurrency = stages.peak_concurrency(traces)
+            stage_report = stages.assess(metrics_before, metrics_after, seconds=seconds, concurrency=concurrency)
+        return _Measured(traces, dialect, cpu_seconds, stage_report)
 
 
 async def _load(client: Client, requests: list[Request], arrivals: list[float], concurrency: int | None) -> list[Trace]:

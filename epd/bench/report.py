@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from epd.bench import stages
 from epd.bench.trace import Trace
 
 Json = dict[str, Any]
@@ -97,6 +98,8 @@ def table(report: Json) -> str:
     }
     if any(report["units"].values()):
         rows["Units"] = ", ".join(f"{count} {where}" for where, count in report["units"].items())
+    if "stages" in report:
+        rows |= stages.describe(report["stages"])
     lines = [f"{name:<12}{text}" for name, text in rows.items()]
     lines += [f"Failed      {f['count']} × {cause}: {f['example']}" for cause, f in report["failures"].items()]
     kinds = report["latency_ms_by_kind"]

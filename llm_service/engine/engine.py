@@ -42,6 +42,8 @@ class Engine:
         self._in_flight: deque[tuple[Plan, Callable[[], Sampled]]] = deque()
         self.num_steps = self._num_steps_counted = 0
         self._census_at = 0.0
+        self._step_seconds = {"prefill": 0.0, "decode": 0.0}
+        self._busy_since = 0.0  # the end of the last step, or of the last idle spell
         self._expert_tokens: list[int] | None = None
         self._compiling: dict[str, futures.Future[Any]] = {}  # the grammar that each request waits for, paused
 
@@ -75,6 +77,8 @@ class Engine:
 
     def step(self) -> list[Output] | None:
         """None if nothing can advance until a message arrives."""
+        if not self._in_flight:
+            self._busy_since = time.monotonic()
         self._hold_until_compiled()
         num_preemptions = self.scheduler.num_preemptions
         plan = self.scheduler.plan()
@@ -94,6 +98,7 @@ class Engine:
         while len(self._in_flight) > num_left_running:
             plan, wait = self._in_flight.popleft()
             sampled = wait()
+            self._count_time(plan)
             self._expert_tokens = sampled.expert_tokens or self._expert_tokens
             outputs += self.scheduler.commit(plan, sampled)
         return outputs
@@ -118,7 +123,15 @@ class Engine:
             num_steps=self.num_steps,
             num_guessed=scheduler.num_guessed,
             num_accepted=scheduler.num_accepted,
+            prefill_seconds=self._step_seconds["prefill"],
+            decode_seconds=self._step_seconds["decode"],
         )
+
+    def _count_time(self, plan: Plan) -> None:
+        now = time.monotonic()
+        kind = "prefill" if any(chunk.is_long for chunk in plan.step.chunks) else "decode"
+        self._step_seconds[kind] += now - self._busy_since
+        self._busy_since = now
 
     def _hold_until_compiled(self) -> None:
         for request_id, compiled in list(self._compiling.items()):

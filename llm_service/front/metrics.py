@@ -79,6 +79,10 @@ def _engine_metrics(load: Load, expert_tokens: list[int]) -> Iterator[Metric]:
     yield CounterMetricFamily("epd_steps", "Forward passes.", load.num_steps)
     yield CounterMetricFamily("epd_speculative_tokens", "Draft tokens that were verified.", load.num_guessed)
     yield CounterMetricFamily("epd_speculative_accepted_tokens", "Those that were accepted.", load.num_accepted)
+    seconds = CounterMetricFamily("epd_step_seconds", "In steps with any prefill, and in the others.", labels=["kind"])
+    seconds.add_metric(["prefill"], load.prefill_seconds)
+    seconds.add_metric(["decode"], load.decode_seconds)
+    yield seconds
     experts = CounterMetricFamily("epd_expert_tokens", "Routed tokens, over all layers.", labels=["expert"])
     for index, count in enumerate(expert_tokens):
         experts.add_metric([str(index)], count)

@@ -6,6 +6,9 @@ import time
 from collections import Counter, defaultdict, deque
 from typing import TYPE_CHECKING
 
+import prometheus_client as prometheus
+
+from llm_service.front.busy import BusyClock
 from processors.layout import Work
 from protocol.units import Encoded, Unit
 
@@ -16,8 +19,10 @@ PROBE_SHARE = 0.01  # of the time, spent on finding out whether a slow local enc
 
 
 class LocalEncoder:
-    def __init__(self, encoder: "SpreadEncoder") -> None:
+    def __init__(self, encoder: "SpreadEncoder", registry: prometheus.CollectorRegistry | None = None) -> None:
         self.encoder = encoder
+        busy_seconds = prometheus.Counter("epd_local_busy_seconds", "With units to encode here.", registry=registry)
+        self._clock = BusyClock(busy_seconds.inc)
         self._owed: Counter[str] = Counter()  # cost, by tower
         self._paces: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=3))  # seconds per cost
         self._probe_at: dict[str, float] = {}
@@ -28,7 +33,8 @@ class LocalEncoder:
         start = time.monotonic()
         self._owed[unit.tower] += unit.cost
         try:
-            encoded = await asyncio.wrap_future(self.encoder.submit(unit, work.source, request_id))
+            with self._clock.running():
+                encoded = await asyncio.wrap_future(self.encoder.submit(unit, work.source, request_id))
         finally:
             self._owed[unit.tower] -= unit.cost
         if was_idle and not encoded.cached:

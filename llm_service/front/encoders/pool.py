@@ -78,9 +78,10 @@ class EncoderPool(WorkerPool[RemoteEncoder]):
             job_name="unit",
             retries=Counter("epd_pool_retries", "Units that an encoder lost.", registry=registry),
             fallbacks=Counter("epd_pool_fallbacks", "Units that no encoder could take.", registry=registry),
+            busy_seconds=Counter("epd_pool_busy_seconds", "With units of ours, over all encoders.", registry=registry),
         )
         self.num_running = 0  # requests in the engine, which local encoding would slow; the owner keeps it current
-        self._local = LocalEncoder(local) if local and options.local_encode else None
+        self._local = LocalEncoder(local, registry) if local and options.local_encode else None
         self._has_fleet = bool(options.encoder)
         self._local_competes = options.placement == "auto"
         self._trial = trial if self._has_fleet else None

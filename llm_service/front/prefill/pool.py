@@ -44,6 +44,7 @@ class PrefillPool(WorkerPool[RemotePrefiller]):
             job_name="prompt",
             retries=Counter("epd_prefill_retries", "Prompts that a worker lost.", registry=registry),
             fallbacks=Counter("epd_prefill_fallbacks", "Transfers that no worker finished.", registry=registry),
+            busy_seconds=Counter("epd_prefill_busy_seconds", "With our prompts, over all workers.", registry=registry),
         )
         least = options.min_remote_prefill_tokens
         self._min_tokens = DEFAULT_MIN_TOKENS if least is None else least

@@ -113,5 +113,7 @@ def test_every_kind_is_answered_by_our_server_at_exact_lengths(bench, tmp_path):
     assert [row["input_tokens"] for row in report["requests"] if row["kind"] == "text"] == [19, 19]
     assert all("ttft_ms" in row for row in report["requests"])
     assert report["units"]["local"] >= 6
+    assert 0 < report["stages"]["prefill_share"] < report["stages"]["busy"]["language model"]
+    assert 0 < report["stages"]["busy"]["local encoder"] < 1
     assert report["units"]["cached"] == report["units"]["skipped"] == 0
     assert Image.open(tmp_path / "run.png").format == "PNG"

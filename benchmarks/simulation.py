@@ -1,0 +1,120 @@
+"""A simulation of separate against colocated encoders on 8 + N GPUs, and a check of `epd bench`'s advice.
+
+python -m benchmarks.simulation [goodput] [advice]
+
+No GPU is used. A step costs what one rank of --tp 8 was measured to, without its collectives, and a unit what its
+tower was. Decoding media and moving embeddings cost nothing.
+"""
+
+import argparse
+import asyncio
+import random
+from typing import Any
+
+from benchmarks.simulated import NUM_RANKS, Costs, Deployment, run_virtually
+from epd.bench import stages
+from epd.bench.options import BenchOptions
+from epd.bench.report import summarise
+from epd.bench.trace import Trace
+
+MIMO_PHOTOS = Costs(
+    decode_ms={1: 3.03, 32: 11.7, 128: 17.8, 256: 25.9},  # the last is extrapolated
+    prefill_ms={256: 47.4, 2048: 55.5, 8192: 123},
+    unit_rows=2040,  # 1080p
+    unit_ms=25.5,
+    row_bytes=8192,
+)
+_KIMI_DEPTH = 61 / 31  # its steps were timed with half of its layers
+KIMI_VIDEO = Costs(
+    decode_ms={size: ms * _KIMI_DEPTH for size, ms in {1: 4.15, 32: 11.7, 128: 20.1}.items()},
+    prefill_ms={size: ms * _KIMI_DEPTH for size, ms in {256: 42.4, 2048: 61.3, 8192: 164}.items()},
+    unit_rows=1024,  # four frames of 720p
+    unit_ms=128,
+    row_bytes=14336,
+)
+ENCODER_COUNTS = (1, 2, 4)
+NUM_REQUESTS = 400
+GOOD_SHARE = 0.9
+CONCURRENCY = 64
+
+
+async def good_share(costs: Costs, num_encoders: int, num_units: int, rate: float) -> float:
+    """Of Poisson arrivals, those within `epd bench`'s default limits."""
+    rng = random.Random(0)
+    async with Deployment(costs, num_encoders) as deployment, asyncio.TaskGroup() as tasks:
+        asking = []
+        for _ in range(NUM_REQUESTS):
+            await asyncio.sleep(rng.expovariate(rate))
+            asking.append(tasks.create_task(deployment.ask(num_units)))
+    return summarise([task.result() for task in asking], BenchOptions().limits_ms())["good"] / NUM_REQUESTS
+
+
+def goodput(costs: Costs, num_encoders: int, num_units: int) -> float:
+    """The highest rate at which nine requests in ten are good, to 1% of what prefill alone would allow."""
+    tokens_a_second = max(size / ms for size, ms in costs.prefill_ms.items()) * 1000
+    low = 0.0
+    high = 1.25 * tokens_a_second / (num_units * costs.unit_rows)
+    for _ in range(7):
+        rate = (low + high) / 2
+        if run_virtually(good_share(costs, num_encoders, num_units, rate)) >= GOOD_SHARE:
+            low = rate
+        else:
+            high = rate
+    return low
+
+
+async def closed_loop(costs: Costs, num_encoders: int, num_units: int, num_requests: int) -> dict[str, Any]:
+    """What `epd bench --max-concurrency` would report."""
+    traces: list[Trace] = []
+    turns = iter(range(num_requests))
+
+    async def keep_asking() -> None:
+        for _ in turns:
+            traces.append(await deployment.ask(num_units))
+
+    async with Deployment(costs, num_encoders) as deployment:
+        before = stages.read(deployment.registry.collect())
+        await asyncio.gather(*(keep_asking() for _ in range(CONCURRENCY)))
+        after = stages.read(deployment.registry.collect())
+    assert before and after
+    report = summarise(traces, limits_ms={})
+    concurrency = stages.peak_concurrency(traces)
+    return report | stages.assess(before, after, seconds=report["duration_s"], concurrency=concurrency)
+
+
+def print_goodput() -> None:
+    print("Good requests/s, and in brackets the same for each GPU, over colocated.")
+    print("| Load | Units a request | Colocated | " + " | ".join(f"8 + {count}" for count in ENCODER_COUNTS) + " |")
+    for name, costs in {"MiMo, photos": MIMO_PHOTOS, "Kimi, video": KIMI_VIDEO}.items():
+        for num_units in (1, 4, 16):
+            colocated = goodput(costs, 0, num_units)
+            cells = [name, str(num_units), f"{colocated:.2f}"]
+            for count in ENCODER_COUNTS:
+                rate = goodput(costs, count, num_units)
+                cells.append(f"{rate:.2f} ({rate / (NUM_RANKS + count) / (colocated / NUM_RANKS):.2f})")
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_advice() -> None:
+    print("| Load | Encoders | Requests/s | Encoders busy | Language model busy | Encoders that it would keep busy |")
+    for name, costs in {"MiMo, 4 photos": MIMO_PHOTOS, "Kimi, 4 units of video": KIMI_VIDEO}.items():
+        for count in (1, 2, 3, 4, 8):
+            report = run_virtually(closed_loop(costs, count, num_units=4, num_requests=NUM_REQUESTS))
+            busy = " | ".join(f"{report['busy'][stage]:.0%}" for stage in ("encoders", "language model"))
+            print(
+                f"| {name} | {count} | {report['requests_per_s']:.2f} | {busy} | {report['balancing_encoders']:.1f} |"
+            )
+
+
+def main() -> None:
+    parts = {"advice": print_advice, "goodput": print_goodput}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    for name in parser.parse_args().parts:
+        if name not in parts:
+            parser.error(f"there is no part named {name}")
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
