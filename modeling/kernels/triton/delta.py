@@ -61,7 +61,7 @@ def delta_rule(
     if num_long := len(slots) - sequences.num_single:
         exact = x.dtype == torch.float32
         chunk, values = (16, min(values, 16)) if exact else (64, min(values, 32))
-        solved = x.new_empty(len(x), num_heads, 2, chunk)
+        solved = x.new_empty(len(x), num_heads, 3, chunk)
         totals = x.new_empty(len(x), num_heads, dtype=torch.float32)
         _solve[num_long, num_heads, min(_MAX_SPLITS, triton.cdiv(sequences.max_new, chunk))](
             x, gates, gates.stride(0), decay, solved, totals, *places, **sizes,
@@ -207,7 +207,10 @@ def _solve(
     HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     KEYS: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each chunk: g summed from its start, the matrix that turns errors into u, and that which turns u into out."""
+    """For each chunk: g summed from its start, the matrix that turns errors into u, and that which turns u into out.
+
+    The first matrix is stored with what its rounding left over. Where a token repeats, its terms nearly cancel.
+    """
     head = tl.program_id(1)
     start, count, _ = _extent(starts, lengths, num_short + tl.program_id(0))
     steps, keys = tl.arange(0, CHUNK), tl.arange(0, KEYS)[None, :]
@@ -221,8 +224,8 @@ def _solve(
         total = tl.cumsum(g, 0)
         tl.store(totals + rows * HEADS + head, total, live)
         fading = tl.where(later >= earlier, tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0)), 0.0)
-        targets = solved + (rows[:, None] * HEADS + head) * (2 * CHUNK) + earlier
-        tl.store(targets + CHUNK, tl.dot(q, k.T, input_precision="ieee") * fading, live[:, None])
+        targets = solved + (rows[:, None] * HEADS + head) * (3 * CHUNK) + earlier
+        tl.store(targets + 2 * CHUNK, tl.dot(q, k.T, input_precision="ieee") * fading, live[:, None])
 
         # The inverse of 1 + overlap, by blocks that double. A power series would overflow where keys are alike.
         overlap = tl.where(later > earlier, tl.dot(k, k.T, input_precision="ieee") * fading * beta[:, None], 0.0)
@@ -231,7 +234,10 @@ def _solve(
             corners = tl.where((later ^ earlier) >> level == 1, overlap, 0.0)
             corners = tl.dot(inverse, corners, input_precision=PRECISION)
             inverse -= tl.dot(corners, inverse, input_precision=PRECISION)
-        tl.store(targets, inverse * beta[None, :], live[:, None])
+        inverse *= beta[None, :]
+        rounded = inverse.to(solved.dtype.element_ty)
+        tl.store(targets, rounded, live[:, None])
+        tl.store(targets + CHUNK, inverse - rounded.to(tl.float32), live[:, None])
 
 
 @triton.jit(do_not_specialize=[*_PLACES, "slots", "num_short"])
@@ -260,15 +266,16 @@ def _scan(
         q = tl.load(query + keys[None, :], in_key, 0.0)
         k = tl.load(query + KEY_WIDTH + keys[None, :], in_key, 0.0)
         v = tl.load(query + 2 * KEY_WIDTH + head % SHARING * VALUE_WIDTH + values, in_value, 0.0)
-        matrices = solved + (rows * HEADS + head) * (2 * CHUNK) + steps[None, :]
+        matrices = solved + (rows * HEADS + head) * (3 * CHUNK) + steps[None, :]
         total = tl.load(totals + rows * HEADS + head, live, 0.0)
         whole = tl.load(totals + (start + tl.minimum(first + CHUNK, count) - 1) * HEADS + head)
 
         rounded = state.to(dtype)
-        errors = v.to(tl.float32) - tl.exp(total) * tl.dot(k, rounded, input_precision="ieee")
-        u = tl.dot(tl.load(matrices, live, 0.0), errors.to(dtype), input_precision="ieee")
+        errors = (v.to(tl.float32) - tl.exp(total) * tl.dot(k, rounded, input_precision="ieee")).to(dtype)
+        u = tl.dot(tl.load(matrices + CHUNK, live, 0.0), errors, input_precision="ieee")
+        u = tl.dot(tl.load(matrices, live, 0.0), errors, u, input_precision="ieee")
         mixed = tl.exp(total) * tl.dot(q, rounded, input_precision="ieee")
-        mixed = tl.dot(tl.load(matrices + CHUNK, live, 0.0), u.to(dtype), mixed, input_precision="ieee")
+        mixed = tl.dot(tl.load(matrices + 2 * CHUNK, live, 0.0), u.to(dtype), mixed, input_precision="ieee")
         tl.store(out + (rows * HEADS + head) * VALUE_WIDTH + values, mixed, in_value)
         faded = u * tl.exp(whole - total)
         state = tl.dot(k.T, faded.to(dtype), state * tl.exp(whole), input_precision="ieee")
