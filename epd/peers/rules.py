@@ -126,10 +126,15 @@ def _speculation(draft: Draft) -> None:
         draft.put("speculative", "mtp")
     (method,) = draft.flags.get("speculative", [""])
     (model,) = draft.flags.get("draft-model", [""])
-    if not method and "eagle3" in model.lower():  # vLLM goes by the name too
-        draft.put("speculative", "eagle3")
+    if not method and (named := re.search("eagle3|dflash", model.lower())):  # vLLM goes by the name too
+        method = named[0]
+        draft.put("speculative", method)
     elif method and (verdict := table.judge_value("speculative", method)):
         raise SetupError(f"There is no speculative method {method}. {verdict.reason}")
+    if method == "dflash" and "speculative-num-draft-tokens" in draft.flags:  # SGLang counts the whole block
+        draft.put("num-speculative-tokens", draft.take_count("speculative-num-draft-tokens") - 1)
+    elif draft.take("speculative-num-draft-tokens"):
+        draft.notes.append("No effect: --speculative-num-draft-tokens. epd checks one chain of draft tokens.")
 
 
 def _priority(draft: Draft) -> None:

@@ -19,7 +19,8 @@ from llm_service.engine.scheduling.scheduler import Scheduler
 from llm_service.engine.scheduling.units import UnitLedger
 from llm_service.engine.warming import warm_and_measure, warm_sampler
 from llm_service.models.decoder import Decoder
-from llm_service.models.drafts.base import Draft
+from llm_service.models.drafts.base import DraftModel
+from llm_service.models.drafts.dflash import load_dflash
 from llm_service.models.drafts.eagle3 import load_eagle3
 from llm_service.models.drafts.mtp import load_mtp
 from llm_service.models.layers.kv_scales import read_scales_file
@@ -110,7 +111,12 @@ def _set_kv_scales(model: Decoder, path: str) -> None:
 
 
 def _size_cache(
-    model: Decoder, draft: Draft | None, states: list[State], dtype: torch.dtype, options: EngineOptions, ranks: Ranks
+    model: Decoder,
+    draft: DraftModel | None,
+    states: list[State],
+    dtype: torch.dtype,
+    options: EngineOptions,
+    ranks: Ranks,
 ) -> tuple[CacheShape, Limits]:
     on_gpu = ranks.device.type == "cuda"
     context = model.sizes.context
@@ -119,7 +125,7 @@ def _size_cache(
         raise SetupError(f"--max-model-len {max_len} is beyond this model's context of {context} tokens.")
     limits = Limits(options.max_num_seqs, max_len, options.max_num_batched_tokens or (8192 if on_gpu else 256))
     lookahead = draft.lookahead if draft else 0
-    margin = draft.num_guesses - 1 if draft and draft.chained else 0
+    margin = draft.margin if draft else 0
 
     free = _CPU_CACHE_BYTES
     if on_gpu:
@@ -141,21 +147,23 @@ def _size_cache(
     return shape, limits
 
 
-def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> Draft | None:
+def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> DraftModel | None:
     if options.speculative is None:
         return None
-    for state in model.states:
-        if isinstance(state, RecurrentState):
-            if not state.can_undo:
-                raise SetupError(
-                    "--speculative does not work with this model: its recurrent state cannot undo a draft token."
-                )
-            state.num_draft_tokens = options.num_speculative_tokens
+    recurrent = [state for state in model.states if isinstance(state, RecurrentState)]
+    if not all(state.can_undo for state in recurrent):
+        raise SetupError("--speculative does not work with this model: its recurrent state cannot undo a draft token.")
+    count = options.num_speculative_tokens
+    draft: DraftModel
     if options.draft_model is None:
-        before_norm = options.mtp_state == "before_norm"
-        return load_mtp(checkpoint, model, options.num_speculative_tokens, before_norm=before_norm)
-    source = replace(checkpoint.options, model=options.draft_model, revision=None, hf_overrides=None)
-    return load_eagle3(Checkpoint(source), model, options.num_speculative_tokens)
+        draft = load_mtp(checkpoint, model, count or 1, before_norm=options.mtp_state == "before_norm")
+    else:
+        source = Checkpoint(replace(checkpoint.options, model=options.draft_model, revision=None, hf_overrides=None))
+        is_dflash = options.speculative == "dflash"
+        draft = load_dflash(source, model, count) if is_dflash else load_eagle3(source, model, count or 1)
+    for state in recurrent:
+        state.num_draft_tokens = draft.num_guesses
+    return draft
 
 
 def _describe_cache(options: EngineOptions, model: Decoder, states: list[State], lookahead: int, ranks: Ranks) -> str:

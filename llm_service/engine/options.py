@@ -29,10 +29,13 @@ class EngineOptions(ParallelLayout):
     overlap_prefill: Annotated[bool, "Start a prefill on the units that have arrived."] = True
     enforce_eager: Annotated[bool, "Do not replay steps as CUDA graphs."] = False
     speculative: Annotated[
-        Literal["mtp", "eagle3"] | None, "Draft tokens ahead, with MiMo's MTP layers or a --draft-model. Lossless."
+        Literal["mtp", "eagle3", "dflash"] | None,
+        "Draft tokens ahead, with the MTP layers of MiMo or Qwen3.5, or with a --draft-model. Lossless.",
     ] = None
-    num_speculative_tokens: Annotated[int, "Draft tokens a step: at most 3 for mtp, and 8 for eagle3."] = 1
-    draft_model: Annotated[str | None, "The EAGLE3 draft, as a hub name or a folder."] = None
+    num_speculative_tokens: Annotated[
+        int | None, "Draft tokens a step. Default: 1, and for dflash as many as the draft was trained for."
+    ] = None
+    draft_model: Annotated[str | None, "The EAGLE3 or DFlash draft, as a hub name or a folder."] = None
     mtp_state: Annotated[Literal["after_norm", "before_norm"], "Which last state MTP layers read."] = "after_norm"
     fp8_activations: Annotated[
         bool,
@@ -43,12 +46,12 @@ class EngineOptions(ParallelLayout):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.speculative == "eagle3") != bool(self.draft_model):
-            raise SetupError("--speculative eagle3 and --draft-model go together.")
+        if (self.speculative in ("eagle3", "dflash")) != bool(self.draft_model):
+            raise SetupError("--speculative eagle3 or dflash and --draft-model go together.")
         if self.speculative and self.pp > 1:
             raise SetupError("--speculative works with --tp, --ep and --dp-attention, but not with --pp.")
-        if self.num_speculative_tokens > 8:
-            raise SetupError("--num-speculative-tokens must be at most 8.")
+        if self.speculative != "dflash" and (self.num_speculative_tokens or 0) > 8:
+            raise SetupError("--num-speculative-tokens must be at most 8, except with --speculative dflash.")
         if self.block_size < 4 or self.block_size & (self.block_size - 1):
             raise SetupError(f"--block-size must be a power of two from 4, not {self.block_size}.")
         if self.gpu_memory_utilization > 1:

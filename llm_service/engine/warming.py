@@ -36,7 +36,8 @@ def warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions) -> in
     # torch keeps what those steps used, so it is not counted as free.
     free, size = torch.cuda.mem_get_info()
     spare = size * (1 - options.gpu_memory_utilization)
-    num_sampled = limits.num_seats * (1 + bool(options.speculative) * options.num_speculative_tokens)
+    num_drafted = runner.speculator.draft.num_guesses if runner.speculator else 0
+    num_sampled = limits.num_seats * (1 + num_drafted)
     return int((free - spare) / ranks.num_sharing_device) - num_sampled * vocab * _SAMPLER_BYTES
 
 

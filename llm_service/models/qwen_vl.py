@@ -2,33 +2,20 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from llm_service.models.decoder import Block, Decoder, require, rope_settings
-from llm_service.models.layers.attention import Attention, Heads, read_out, read_qkv
+from llm_service.models.layers.attention import Attention, Heads, QueryKeyNorm, read_out, read_qkv
 from llm_service.models.layers.feed_forward import Experts, Mlp, Routing
 from llm_service.parallel.shard import Shard, Sizes
-from modeling.kernels.head_norm import norm_heads
 from modeling.linear import Linear
 from modeling.loading.checkpoint import Config
 from modeling.loading.weights import Weights
 from modeling.rotary import by_axis, frequencies, yarn
 from protocol.errors import SetupError
-
-
-@dataclass(frozen=True)
-class QueryKeyNorm:
-    """Normalises each query head and key head of a projection, in place."""
-
-    gains: Tensor  # float32 [heads, width]
-    eps: float
-
-    def __call__(self, qkv: Tensor) -> None:
-        norm_heads(qkv[:, : self.gains.numel()].unflatten(1, self.gains.shape), self.gains, self.eps)
 
 
 class QwenDecoder(Decoder):
@@ -148,11 +135,7 @@ class Qwen3VlDecoder(QwenDecoder):
 
     def read_head_norms(self, weights: Weights, offset: float = 0.0) -> QueryKeyNorm:
         """They multiply by `offset` plus their weights."""
-        counts = {"q_norm.weight": self.heads.num_queries, "k_norm.weight": self.heads.num_kv}
-        rows = [
-            weights.read(name, [self.heads.key_width], dtype=torch.float32).expand(self.shard.tp.share(count), -1)
-            for name, count in counts.items()
-        ]
-        gains = torch.cat(rows) + offset
-        gains[:, : 2 * self.frequencies.shape[1]] *= self.rotary_gain
-        return QueryKeyNorm(gains, self.config["rms_norm_eps"])
+        norm = QueryKeyNorm.read(weights, self.shard, self.heads, self.config["rms_norm_eps"])
+        norm.gains.add_(offset)
+        norm.gains[:, : 2 * self.frequencies.shape[1]] *= self.rotary_gain
+        return norm

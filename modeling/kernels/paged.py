@@ -38,6 +38,7 @@ class Sequences:
     max_new: int  # the most new tokens of any one
     max_short: int = 1  # and of any short one
     extents: tuple[Extent, ...] = ()  # of the long ones; if not given, only the device knows them
+    is_causal: bool = True  # else each new token sees the later ones too, as in a block of DFlash
 
     def split(self) -> tuple["Sequences", "Sequences"]:
         """The short ones, and the long ones. Both still count their tokens from the step's first."""
@@ -147,7 +148,9 @@ def paged_attention(
         if num_new > 1:
             keys = torch.arange(first, length, device=q.device)
             age = keys[-num_new:, None] - keys
-            visible = (age >= 0) & (age < (window or length))
+            visible = age < (window or length)
+            if sequences.is_causal:
+                visible &= age >= 0
         out[new] = _attend(queries, k, v, visible, scale, sinks).flatten(0, 1).transpose(0, 1)
     return out if out_factor == 1 else out * out_factor
 

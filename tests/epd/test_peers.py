@@ -69,6 +69,11 @@ def changed(command):
             {"speculative": "mtp", "num_speculative_tokens": 3},
         ),
         ("--speculative-algo EAGLE3 --speculative-draft-model-path d", {"speculative": "eagle3", "draft_model": "d"}),
+        (
+            "--speculative-algo DFLASH --speculative-draft-model-path d --speculative-num-draft-tokens 16",
+            {"speculative": "dflash", "draft_model": "d", "num_speculative_tokens": 15},
+        ),
+        ("""-sc '{"model": "x/K-DFlash"}'""", {"speculative": "dflash", "draft_model": "x/K-DFlash"}),
         ("-sc.method mtp -sc.num_speculative_tokens=2", {"speculative": "mtp", "num_speculative_tokens": 2}),
         ("""-sc '{"model": "x/EAGLE3"}'""", {"speculative": "eagle3", "draft_model": "x/EAGLE3"}),
         ("-O3 -cc.mode=3 --cudagraph-capture-sizes 1 2 4 --no-async-scheduling --no-enable-lora --runner generate", {}),

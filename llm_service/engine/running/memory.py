@@ -45,7 +45,8 @@ def shape_cache(
     if num_full < 1:
         raise SetupError(
             f"Too little memory is left for the KV cache ({max(0, num_bytes) / 2**20:.1f} MiB). Raise "
-            "--gpu-memory-utilization or --kv-cache-memory-bytes, lower --max-num-batched-tokens, or use a larger --tp."
+            "--gpu-memory-utilization or --kv-cache-memory-bytes, lower --max-num-batched-tokens or --max-num-seqs, "
+            "or use a larger --tp."
         )
     return CacheShape(size, {None: num_full, **windows}, num_slots, lookahead, margin)
 

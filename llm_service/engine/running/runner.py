@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from llm_service.engine.running.batches import PageTables, Rows, Run, runs_of
+from llm_service.engine.running.block_speculation import BlockSpeculator
 from llm_service.engine.running.graphs import DecodeGraphs
 from llm_service.engine.running.lanes import LaneStep, PaddedSteps, eager_step
 from llm_service.engine.running.memory import allocate
@@ -21,7 +22,8 @@ from llm_service.engine.running.transfer import stage, upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import LAST_SAMPLED, Step
 from llm_service.models.decoder import Decoder
-from llm_service.models.drafts.base import Draft
+from llm_service.models.drafts.base import DraftModel
+from llm_service.models.drafts.dflash import DFlash
 from llm_service.models.layers.batch import Batch
 from llm_service.parallel.balancer import Balancer
 from llm_service.parallel.ranks import Ranks
@@ -50,7 +52,13 @@ class _Forward(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Decoder, draft: Draft | None, ranks: Ranks, shape: CacheShape, dtype: torch.dtype, limits: Limits
+        self,
+        model: Decoder,
+        draft: DraftModel | None,
+        ranks: Ranks,
+        shape: CacheShape,
+        dtype: torch.dtype,
+        limits: Limits,
     ) -> None:
         """`dtype` is the cache's."""
         self.model = model
@@ -69,7 +77,8 @@ class Runner:
         self._tape = torch.zeros(limits.num_seats + 1, 1, dtype=torch.int32, device=device)
         if draft:
             lanes = ranks.tp if ranks.dp_attention else None
-            self.speculator = Speculator(draft, self._tables, limits.max_step_tokens, lanes)
+            kind = BlockSpeculator if isinstance(draft, DFlash) else Speculator
+            self.speculator = kind(draft, self._tables, limits.max_step_tokens, lanes)
             self._tape = self.speculator.tape
 
         self._decode_graphs: dict[int, DecodeGraphs[_Forward]] = {}  # by the rows for each request

@@ -19,7 +19,7 @@ from llm_service.engine.running.graphs import DecodeGraphs
 from llm_service.engine.running.lanes import PaddedSteps
 from llm_service.engine.running.transfer import stage, upload
 from llm_service.engine.scheduling.step import LAST_SAMPLED, Step
-from llm_service.models.drafts.base import Draft
+from llm_service.models.drafts.base import Draft, DraftModel
 from llm_service.models.layers.batch import Batch
 from llm_service.parallel.group import Group
 from modeling.kernels.paged import Sequences
@@ -30,7 +30,7 @@ _KEPT = -1  # in place of a row of the step: the features that an earlier step l
 
 
 class Speculator:
-    def __init__(self, draft: Draft, tables: PageTables, max_step_tokens: int, lanes: Group | None = None) -> None:
+    def __init__(self, draft: DraftModel, tables: PageTables, max_step_tokens: int, lanes: Group | None = None) -> None:
         """`lanes` are the ranks of data-parallel attention."""
         self.draft = draft
         self._tables = tables
@@ -38,7 +38,7 @@ class Speculator:
         like = draft.embedding.rows
         num_seats = tables.padding_seat + 1
         self._device = like.device
-        self._width = draft.lookahead + draft.num_guesses  # the most draft rows of a decode
+        self._width = max(1, draft.lookahead) + draft.num_guesses  # the most draft rows of a decode
         # Tokens by slot and position, in a ring: known, sampled and drafted.
         self.tape = like.new_zeros(num_seats, max_step_tokens + 2 * self._width, dtype=torch.int32)
         self.num_accepted = like.new_zeros(num_seats, dtype=torch.int32)  # by slot, in its latest step
@@ -49,10 +49,10 @@ class Speculator:
         self._ahead = torch.arange(draft.num_guesses + 1, dtype=torch.int32, device=self._device)
         self._graphs: DecodeGraphs[None] | None = None
         self._padded_steps: PaddedSteps | None = None
-        self._padded_singles: PaddedSteps | None = None  # for a chained draft's later passes
+        self._padded_singles: PaddedSteps | None = None  # for the passes beyond the last accepted token
         if lanes:
             self._padded_steps = PaddedSteps(tables, lanes, tables.padding_seat, self._width)
-        if lanes and draft.chained:
+        if lanes and draft.margin:
             self._padded_singles = PaddedSteps(tables, lanes, tables.padding_seat, 1)
         self.media: tuple[list[int], Tensor] | None = None  # the step's placeholders, and the units' rows for them
 
@@ -142,7 +142,7 @@ class Speculator:
             numbers = upload(keepers + bases, np.int32, self._device)
             media = self._place_media(step, first_rows)
             singles = None
-            if self._lanes and self.draft.chained:
+            if self._lanes and self.draft.margin:
                 sampling = [run for run, chunk in zip(runs, step.chunks, strict=True) if chunk.samples]
                 singles = self._tables.lane_batch(_one_row_each(sampling), self._lanes)
             self._draft(rows, batch, numbers[: len(keepers)], numbers[len(keepers) :], media, singles)
@@ -156,6 +156,7 @@ class Speculator:
         Under data-parallel attention, `singles` says on which rank each of those is.
         """
         draft = self.draft
+        assert isinstance(draft, Draft)
         parts = rows.split()
         seats = parts.row_seats
         positions = self._tables.positions(rows)
@@ -173,7 +174,7 @@ class Speculator:
             if depth + 1 in media:
                 media_rows, media_embeddings = media[ahead]
                 embeddings[media_rows] = media_embeddings
-            output = self._run_draft(depth, embeddings, features, batch)[wanted]
+            output = _run_draft(draft, depth, embeddings, features, batch)[wanted]
             if len(bases):
                 places = (last_positions + depth + 2) % self.tape.shape[1]
                 self.tape[last_seats, places] = draft.choose(output).int()
@@ -197,12 +198,6 @@ class Speculator:
         batch = self._tables.batch_at(positions, seats, seats, sequences, rotary_offsets=rotary_offsets)
         batch.lanes = lanes
         return batch
-
-    def _run_draft(self, depth: int, embeddings: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        lanes = batch.lanes
-        if lanes is None:
-            return self.draft(depth, embeddings, features, batch)
-        return lanes.gather(self.draft(depth, lanes.select(embeddings), lanes.select(features), batch))
 
     def _write_known(self, step: Step) -> None:
         width = self.tape.shape[1]
@@ -252,6 +247,13 @@ class Speculator:
         if self._padded_singles:
             packed += self._padded_singles.pack(_one_row_each(runs), size)
         return packed
+
+
+def _run_draft(draft: Draft, depth: int, embeddings: Tensor, features: Tensor, batch: Batch) -> Tensor:
+    lanes = batch.lanes
+    if lanes is None:
+        return draft(depth, embeddings, features, batch)
+    return lanes.gather(draft(depth, lanes.select(embeddings), lanes.select(features), batch))
 
 
 def _one_row_each(runs: list[Run]) -> list[Run]:

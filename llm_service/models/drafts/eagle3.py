@@ -1,13 +1,13 @@
 """An EAGLE3 draft: one Llama layer, fed with the main model's stream at three depths, over a smaller vocabulary."""
 
-import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from llm_service.models.decoder import Decoder, Vocabulary, require, rope_settings
-from llm_service.models.drafts.base import Draft
+from llm_service.models.decoder import Decoder, Vocabulary, require
+from llm_service.models.drafts.base import Draft, open_draft
+from llm_service.models.drafts.rotary import read_rotary
 from llm_service.models.layers.attention import Attention, Heads, read_out, read_qkv
 from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.feed_forward import Mlp
@@ -16,13 +16,11 @@ from llm_service.parallel.shard import Shard, Sizes
 from modeling.linear import Linear
 from modeling.loading.checkpoint import Checkpoint, Config
 from modeling.loading.quantised import Scheme
-from modeling.loading.weights import Weights, open_weights
+from modeling.loading.weights import Weights
 from modeling.norms import RmsNorm
-from modeling.rotary import frequencies, yarn
 from protocol.errors import SetupError
 
 _IDS = "eagle_aux_hidden_state_layer_ids"
-_MSCALES = ("mscale", "mscale_all_dim")
 
 
 class Eagle3(Draft):
@@ -55,8 +53,9 @@ class Eagle3(Draft):
         self.norm_before_residual = config.get("norm_before_residual", False)
         qkv = read_qkv(layer / "self_attn", shard, heads, 2 * hidden)
         out = read_out(layer / "self_attn", shard, heads, hidden)
-        self.attention = Attention(shard, heads, qkv, out, _frequencies(config, width, weights.device))
-        self.attention.scale *= _gain(config)
+        frequencies, gain = read_rotary(config, width, weights.device)
+        self.attention = Attention(shard, heads, qkv, out, frequencies)
+        self.attention.scale *= gain
         self.mlp, self.states = Mlp(layer / "mlp", shard, hidden, config["intermediate_size"]), [self.attention.state]
         self.head, self.embedding = Vocabulary(weights / "lm_head", self.tp, sizes), model.embedding
         if weights.has("embed_tokens.weight", published=False) or hidden != target.hidden:
@@ -85,11 +84,8 @@ class Eagle3(Draft):
 def load_eagle3(checkpoint: Checkpoint, model: Decoder, num_guesses: int) -> Eagle3:
     if not any("eagle3" in name.lower() for name in checkpoint.config.get("architectures") or ()):
         raise SetupError(f"{checkpoint.name} is not an EAGLE3 draft, such as LlamaForCausalLMEagle3.")
-    with open_weights(checkpoint, model.device, model.embedding.rows.dtype) as weights:
-        try:
-            return Eagle3(weights, checkpoint.config, model, num_guesses)
-        except KeyError as error:
-            raise SetupError(f"The config.json of {checkpoint.name} lacks {error}.") from None
+    with open_draft(checkpoint, model) as weights:
+        return Eagle3(weights, checkpoint.config, model, num_guesses)
 
 
 def _boundaries(config: Config, num_layers: int) -> tuple[int, ...]:
@@ -99,18 +95,3 @@ def _boundaries(config: Config, num_layers: int) -> tuple[int, ...]:
     if len(set(found)) < len(found) or not 0 <= min(found) <= max(found) <= num_layers:
         raise SetupError(f"The draft model reads layers {found}, which do not fit a model of {num_layers}. Set {_IDS}.")
     return tuple(sorted(found))
-
-
-def _frequencies(config: Config, width: int, device: torch.device) -> Tensor:
-    rope = rope_settings(config, "yarn")
-    rope["rope_theta"] = rope.get("rope_theta") or 1e4
-    return frequencies(width, rope["rope_theta"], device) if rope["type"] == "default" else yarn(width, rope, device)
-
-
-def _gain(config: Config) -> float:
-    """YaRN's factor on attention scores, as a Llama applies it."""
-    rope = rope_settings(config, "yarn")
-    if rope["type"] == "default":
-        return 1.0
-    plain, scaled, whole = (1 + 0.1 * (m or 0) * math.log(rope["factor"]) for m in (1, *map(rope.get, _MSCALES)))
-    return (rope.get("attention_factor") or (scaled / whole if all(map(rope.get, _MSCALES)) else plain)) ** 2

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from llm_service.models.layers.batch import Batch
 from llm_service.models.layers.state import PagedState, Window
 from llm_service.parallel.shard import Shard
+from modeling.kernels.head_norm import norm_heads
 from modeling.kernels.paged import paged_attention, rotate_and_store
 from modeling.linear import Linear
 from modeling.loading.weights import Weights
@@ -31,6 +33,26 @@ class Heads:
             "k_proj": (self.num_kv, self.key_width),
             "v_proj": (self.num_kv, self.value_width),
         }
+
+
+@dataclass(frozen=True)
+class QueryKeyNorm:
+    """Normalises each query head and key head of a projection, in place."""
+
+    gains: Tensor  # float32 [heads, width]
+    eps: float
+
+    @classmethod
+    def read(cls, weights: Weights, shard: Shard, heads: Heads, eps: float) -> "QueryKeyNorm":
+        counts = {"q_norm.weight": heads.num_queries, "k_norm.weight": heads.num_kv}
+        rows = [
+            weights.read(name, [heads.key_width], dtype=torch.float32).expand(shard.tp.share(count), -1)
+            for name, count in counts.items()
+        ]
+        return cls(torch.cat(rows), eps)
+
+    def __call__(self, qkv: Tensor) -> None:
+        norm_heads(qkv[:, : self.gains.numel()].unflatten(1, self.gains.shape), self.gains, self.eps)
 
 
 def read_qkv(weights: Weights, shard: Shard, heads: Heads, hidden: int) -> Matrix:

@@ -72,6 +72,7 @@ def _attend_keys(
     k_front: tl.tensor, k_back: tl.tensor, values: tl.tensor, strides: tl.tuple, pages: tl.tensor,
     begin: tl.tensor, end: tl.tensor, scale: tl.tensor, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     FRONT: tl.constexpr, BACK: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    CAUSAL: tl.constexpr = True,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Adds a range of keys to each row's peak score, softmax mass and weighted values."""
     peak, mass, totals = state
@@ -90,7 +91,7 @@ def _attend_keys(
         if BACK:
             scores = _add_scores(scores, q_back, _load_cached(k_back + cells * back_stride, dtype, BACK))
         if MASKED:
-            visible = keys[None, :] <= tl.minimum(positions, end - 1)[:, None]
+            visible = keys[None, :] <= (tl.minimum(positions, end - 1)[:, None] if CAUSAL else end - 1)
             if WINDOW:
                 visible &= keys[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
@@ -118,7 +119,7 @@ def attend(
     parts: tl.tensor, log_sums: tl.tensor, spans: tl.tensor, max_new: tl.tensor, scale: tl.tensor,
     out_factor: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     FRONT: tl.constexpr, BACK: tl.constexpr, VALUE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    MIN_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, MASK_ALL: tl.constexpr,
+    MIN_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, MASK_ALL: tl.constexpr, CAUSAL: tl.constexpr,
 ) -> None:  # fmt: skip
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the last rows see the most keys, and start first
     kv_head = tl.program_id(0) % KV_HEADS
@@ -148,7 +149,7 @@ def attend(
 
     first_position = length - num_new + block * ROWS // GROUP
     begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
-    end = tl.minimum(length - num_new + (block * ROWS + ROWS - 1) // GROUP + 1, length)
+    end = tl.minimum(length - num_new + (block * ROWS + ROWS - 1) // GROUP + 1, length) if CAUSAL else length
     if parts is not None:
         num_tiles = tl.cdiv(end - begin, KEYS)
         end = tl.minimum(end, begin + (item - first_item + 1) * num_tiles // splits * KEYS)
@@ -182,7 +183,7 @@ def attend(
         begin = seen_by_all
     peak, mass, totals = _attend_keys(
         state, q_front, q_back, positions, k_front, k_back, values, strides, pages, begin, end, scale,
-        PAGE, WINDOW, FRONT, BACK, VALUE, KEYS, MASKED=True,
+        PAGE, WINDOW, FRONT, BACK, VALUE, KEYS, MASKED=True, CAUSAL=CAUSAL,
     )  # fmt: skip
 
     mass = tl.where(mass > 0, mass, 1.0)  # for rows that saw nothing

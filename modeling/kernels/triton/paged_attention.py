@@ -203,7 +203,7 @@ def _launch(queries: Queries, cache: Cache, first: int, count: int, max_new: int
         KV_HEADS=num_kv_heads, GROUP=group, PAGE=0 if table is None else page_size, WINDOW=queries.window or 0,
         FRONT=front.shape[2], BACK=back.shape[2], VALUE=out.shape[2], ROWS=tile.rows, KEYS=tile.keys,
         MIN_KEYS=tile.min_keys, SEQUENCES=max(triton.next_power_of_2(count), 256) if is_split else 0,
-        MASK_ALL=short or bool(queries.window), num_warps=tile.warps,
+        MASK_ALL=short or bool(queries.window), CAUSAL=sequences.is_causal, num_warps=tile.warps,
         num_stages=tile.depth if table is None else 2 * tile.depth - 1,  # the page table takes half of the stages
         launch_pdl=can_overlap(),
     )  # fmt: skip

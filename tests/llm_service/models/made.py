@@ -26,15 +26,19 @@ class Made:
     folder: Path
     oracle: torch.nn.Module
 
-    @torch.no_grad()
     def logits(self, prompt, answer):
-        """Those behind each token of `answer`, from one pass with no cache."""
-        token_ids, masks = torch.tensor([[*prompt, *answer[:-1]]]), None
+        """Those behind each token of `answer`."""
+        return self.forward([*prompt, *answer[:-1]]).logits[0, -len(answer) :]
+
+    @torch.no_grad()
+    def forward(self, token_ids, **options):
+        """One pass with no cache."""
+        token_ids, masks = torch.tensor([token_ids]), None
         if self.oracle.config.model_type == "mimo_v2_flash":  # some releases let the window see one key too many
             ages = torch.arange(token_ids.shape[1])[:, None] - torch.arange(token_ids.shape[1])
             seen = {"full_attention": ages >= 0, "sliding_attention": (ages >= 0) & (ages < WINDOW)}
             masks = {kind: mask.to(self.oracle.dtype).log()[None, None] for kind, mask in seen.items()}
-        return self.oracle(input_ids=token_ids, attention_mask=masks, use_cache=False).logits[0, -len(answer) :]
+        return self.oracle(input_ids=token_ids, attention_mask=masks, use_cache=False, **options)
 
     def in_bfloat16(self):
         options = {"attn_implementation": "eager", "dtype": torch.bfloat16}

@@ -78,6 +78,23 @@ def test_attention(device, dtype, step, heads, kv_heads, k_width, v_width, page,
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
+    ("lengths", "size", "heads", "kv_heads", "width", "window"),
+    [
+        ([6, 97], 6, 4, 1, 8, None),
+        ([6, 97], 6, 4, 1, 8, 40),
+        on_gpu([16, 1030, 5000], 16, 64, 8, 128, None),
+        on_gpu([8, 1030, 5000], 8, 16, 1, 128, 1024),
+    ],
+)
+def test_attention_within_a_block(device, dtype, lengths, size, heads, kv_heads, width, window):
+    step = [(size, length) for length in lengths]
+    args = list(attention_case(step, heads, kv_heads, width, width, 16, window, True, dtype, False, device))
+    args[4] = replace(args[4], num_single=len(step), max_short=size, is_causal=False)
+    assert_rows_close(paged_attention.triton(*args), paged_attention.twin(*args))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
     ("step", "heads", "width", "rotary", "fp8"),
     [
         (SHORT[3:], 2, 64, 16, False),
