@@ -12,6 +12,9 @@ from llm_service.parallel.shard import Sizes
 from modeling.loading.checkpoint import Config
 from modeling.loading.weights import Weights
 from modeling.rotary import frequencies
+from protocol.errors import SetupError
+
+EXPERT_NAMES = ("w1", "w3", "w2")  # gate, up, down
 
 
 class MiniMaxDecoder(Decoder):
@@ -20,9 +23,6 @@ class MiniMaxDecoder(Decoder):
     @staticmethod
     def read_sizes(config: Config) -> Sizes:
         require(config, sliding_window=0, num_local_experts=_count(config))
-        shared = config.get("shared_intermediate_size")
-        for width in shared if isinstance(shared, list) else [shared]:  # it may be given for each layer
-            require({"shared_intermediate_size": width}, shared_intermediate_size=0)
         return Sizes(
             num_layers=config["num_hidden_layers"],
             hidden=config["hidden_size"],
@@ -30,7 +30,7 @@ class MiniMaxDecoder(Decoder):
             context=config["max_position_embeddings"],
             heads=(config["num_attention_heads"],),
             kv_heads=(config["num_key_value_heads"],),
-            widths=(),
+            widths=tuple(sorted(set(shared_widths(config)) - {0})),
             num_experts=config["num_local_experts"],
             expert_width=config["intermediate_size"],
         )
@@ -54,7 +54,19 @@ class MiniMaxDecoder(Decoder):
 
     def read_experts(self, weights: Weights, *, softmax: bool, bias: str | None) -> Experts:
         routing = Routing(self.config["num_experts_per_tok"], softmax=softmax, bias=bias)
-        return Experts(weights / "block_sparse_moe", self.shard, self.sizes, routing, names=("w1", "w3", "w2"))
+        return Experts(weights / "block_sparse_moe", self.shard, self.sizes, routing, names=EXPERT_NAMES)
+
+
+def shared_widths(config: Config) -> list[int]:
+    """Of each layer's shared MLP, and 0 where there is none. The config has one number, or one for each layer."""
+    num_layers = config["num_hidden_layers"]
+    given = config.get("shared_intermediate_size") or 0
+    widths = given if isinstance(given, list) else [given] * num_layers
+    if not any(widths):
+        return [0] * num_layers
+    if len(widths) != num_layers or not all(isinstance(width, int) and width >= 0 for width in widths):
+        raise SetupError(f"The config's shared_intermediate_size must be a width, or list one for {num_layers} layers.")
+    return widths
 
 
 def _count(config: Config) -> int:
@@ -73,6 +85,7 @@ class MiniMaxM2Decoder(MiniMaxDecoder):
     def read_block(self, weights: Weights, index: int) -> Block:
         config, tp, attention = self.config, self.shard.tp, weights / "self_attn"
         require(config, qk_norm_type="per_layer", scoring_func="sigmoid")
+        require({"shared_intermediate_size": shared_widths(config)[index]}, shared_intermediate_size=0)
         norm = None
         if config.get("use_qk_norm", True):
             parts = {"q_norm.weight": self.heads.parts["q_proj"], "k_norm.weight": self.heads.parts["k_proj"]}

@@ -3,20 +3,23 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from llm_service.models.decoder import Block, Decoder, Mixer, per_layer
 from llm_service.models.layers.attention import Heads
 from llm_service.models.layers.batch import Batch
+from llm_service.models.layers.feed_forward import Experts, Mlp, Routing
 from llm_service.models.layers.split_norm import SplitNorm
 from llm_service.models.layers.state import RecurrentState
-from llm_service.models.minimax_m2 import MiniMaxDecoder
+from llm_service.models.minimax_m2 import EXPERT_NAMES, MiniMaxDecoder, shared_widths
 from llm_service.parallel.shard import Shard
 from modeling.kernels.lightning import lightning_attention
 from modeling.linear import Linear
 from modeling.loading.checkpoint import Config
 from modeling.loading.weights import Weights
 from modeling.matrix import join_rows
+from protocol.errors import SetupError
 
 _OUTPUT_EPS = 1e-6  # the publisher's code ignores rms_norm_eps for this norm
 
@@ -42,6 +45,34 @@ class LightningAttention:
         mixed = lightning_attention(qkv, self.rates, states, batch.state_slots, batch.sequences).flatten(1)
         self.norm(mixed)
         return self.out(mixed.mul_(gate.sigmoid()))
+
+
+class MixedExperts(Experts):
+    """experts * (1 - c) + shared MLP * c, in float32. The first factor goes into the experts' shares."""
+
+    def __init__(self, weights: Weights, decoder: Decoder, width: int) -> None:
+        if not weights.has("coefficient.weight", published=True):
+            raise SetupError(f"The config sets shared_intermediate_size, but {weights.prefix}coefficient is missing.")
+        self.mode = decoder.config.get("shared_moe_mode", "softmax")
+        if self.mode not in ("softmax", "sigmoid"):
+            raise SetupError(f"The config's shared_moe_mode must be softmax or sigmoid, not {self.mode!r}.")
+        routing = Routing(decoder.config["num_experts_per_tok"], softmax=True, bias=None)
+        super().__init__(weights / "block_sparse_moe", decoder.shard, decoder.sizes, routing, names=EXPERT_NAMES)
+        self.coefficient = weights.read("coefficient.weight", [1, decoder.sizes.hidden], dtype=torch.float32)
+        self.mlp = Mlp(weights / "shared_mlp", decoder.shard, decoder.sizes.hidden, width)
+        self.shared = self._shared_term
+
+    def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        chosen, shares = super().choose(x)
+        return chosen, shares * (1 - self._mixing(x))
+
+    def _shared_term(self, x: Tensor) -> Tensor:
+        return self.mlp(x) * self._mixing(x)
+
+    def _mixing(self, x: Tensor) -> Tensor:
+        """c. The softmax is over a single number, and so is always 1."""
+        logit = F.linear(x.float(), self.coefficient)
+        return logit.sigmoid() if self.mode == "sigmoid" else logit.softmax(-1)
 
 
 class ScaledBlock(Block):
@@ -82,4 +113,6 @@ class MiniMaxTextDecoder(MiniMaxDecoder):
             attention = LightningAttention(weights / "self_attn", self.shard, self.heads, self.sizes.hidden, depth)
         else:
             attention = self.read_attention(weights / "self_attn")
+        if width := shared_widths(self.config)[index]:
+            return ScaledBlock(weights, self, attention, MixedExperts(weights, self, width))
         return ScaledBlock(weights, self, attention, self.read_experts(weights, softmax=True, bias=None))
