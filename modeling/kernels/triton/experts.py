@@ -77,7 +77,7 @@ def run_experts(
     up_tiling, down_tiling = choose_tilings(tokens_each, gate_up, down, x.dtype)
     pairs = sort_pairs(chosen, shares, first, len(down.data), up_tiling.tile.tokens)
     if takes_phases(gate_up, x.dtype):
-        x = split_phases(x)
+        x = split_phases(x, beside=True)
     top_k = chosen.shape[1]
     inner = project(
         x, gate_up, pairs, up_tiling, pairs_per_row=top_k, gated=True, phase_out=takes_phases(down, x.dtype)

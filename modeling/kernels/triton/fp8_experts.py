@@ -13,14 +13,15 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from modeling.kernels.experts import FP8_BLOCK
-from modeling.kernels.triton.card import this_card
+from modeling.kernels.triton.card import INTERPRETED, this_card
 from modeling.kernels.triton.fp8 import narrow
 from modeling.kernels.triton.matmul import add_parts
-from modeling.kernels.triton.overlap import await_inputs, can_overlap
+from modeling.kernels.triton.overlap import await_inputs, can_overlap, finish_beside
 from modeling.kernels.triton.sorting import SortedPairs, find_tile, num_programs, sort_pairs
 from modeling.matrix import Matrix
 
 BLOCK = tl.constexpr(FP8_BLOCK)
+TAIL = tl.constexpr(64)  # a smaller tile of tokens, for an expert's last few
 
 
 class Rounded(NamedTuple):
@@ -55,6 +56,7 @@ def run_fp8_experts(
     tokens_each: int,
 ) -> Tensor:
     top_k = chosen.shape[1]
+    x = x.contiguous()
     up_tiling, down_tiling = choose_fp8_tilings(tokens_each, down)
     pairs = sort_pairs(chosen, shares, first, len(down.data), up_tiling.tokens)
     inner = project_up(round_rows(x), gate_up, pairs, up_tiling, top_k)
@@ -73,9 +75,10 @@ def _blocks(matrix: Matrix) -> TensorDescriptor:
 
 
 def round_rows(x: Tensor) -> Rounded:
+    """Of a contiguous `x`. It runs beside the kernel before it."""
     out = _new_rounded(x, *x.shape)
     num_groups = out.scales.numel()
-    _round_rows[triton.cdiv(num_groups, 32),](x.contiguous(), *out, num_groups, GROUPS=32, launch_pdl=can_overlap())
+    _round_rows[triton.cdiv(num_groups, 32),](x, *out, num_groups, GROUPS=32, launch_pdl=can_overlap())
     return out
 
 
@@ -116,11 +119,12 @@ def _store_rounded(values: tl.tensor, scales: tl.tensor, groups: tl.tensor, live
 def _round_rows(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, num_groups: tl.tensor, GROUPS: tl.constexpr
 ) -> None:
-    await_inputs()
     groups = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
     live = groups < num_groups
-    rows = tl.load(x + groups[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], live[:, None], 0.0)
+    places = groups[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows = tl.load(x + places, live[:, None], 0.0, cache_modifier=".cg")
     _store_rounded(values, scales, groups, live, rows.to(tl.float32))
+    finish_beside()
 
 
 @triton.jit
@@ -132,13 +136,23 @@ def _load_group(
 
 
 @triton.jit
-def _block_product(
-    tokens: tl.tensor, token_scales: tl.tensor, data: tl.tensor_descriptor, scale: tl.tensor, first_row: tl.tensor,
-    group: tl.tensor, INPUTS: tl.constexpr,
+def _add_block(
+    total: tl.tensor, tokens: tl.tensor, token_scales: tl.tensor, data: tl.tensor_descriptor, scale: tl.tensor,
+    first_row: tl.tensor, group: tl.tensor, INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     weights = data.load([first_row.to(tl.int32), group * BLOCK])
     factors = token_scales * tl.load(scale + first_row * (INPUTS // BLOCK) + group)
-    return tl.dot(tokens, weights.T) * factors[:, None]
+    products = tl.dot(tokens, weights.T)
+    if total is None:
+        return products * factors[:, None]
+    elif INTERPRETED:
+        return total + products * factors[:, None]
+    else:
+        # As assembly it stays in its place. The compiler would put it after the next product, and run out of registers.
+        return tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [products, factors[:, None], total], tl.float32,
+            is_pure=False, pack=1,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_tiles", "band"])
@@ -151,6 +165,24 @@ def _project_up(
     expert, begin, count, column = find_tile(tiles, num_tiles, band, WIDTH // BLOCK)
     if count <= 0:
         return
+    if TOKENS > TAIL and count <= TAIL:
+        _project_up_tile(
+            x, x_scales, inner, inner_scales, order, expert, begin, count, column, data, scale,
+            WIDTH, INPUTS, TOP_K, TAIL, STAGES,
+        )  # fmt: skip
+    else:
+        _project_up_tile(
+            x, x_scales, inner, inner_scales, order, expert, begin, count, column, data, scale,
+            WIDTH, INPUTS, TOP_K, TOKENS, STAGES,
+        )  # fmt: skip
+
+
+@triton.jit
+def _project_up_tile(
+    x: tl.tensor, x_scales: tl.tensor, inner: tl.tensor, inner_scales: tl.tensor, order: tl.tensor, expert: tl.tensor,
+    begin: tl.tensor, count: tl.tensor, column: tl.tensor, data: tl.tensor_descriptor, scale: tl.tensor,
+    WIDTH: tl.constexpr, INPUTS: tl.constexpr, TOP_K: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     places = begin + tl.arange(0, TOKENS).to(tl.int64)
     live = tl.arange(0, TOKENS) < count
     rows = (tl.load(order + places, live, 0) // TOP_K).to(tl.int64)
@@ -159,8 +191,8 @@ def _project_up(
     up = tl.zeros((TOKENS, BLOCK), tl.float32)
     for group in tl.range(INPUTS // BLOCK, num_stages=STAGES):
         tokens, token_scales = _load_group(x, x_scales, rows, live, group, INPUTS)
-        gate += _block_product(tokens, token_scales, data, scale, gate_row, group, INPUTS)
-        up += _block_product(tokens, token_scales, data, scale, gate_row + WIDTH, group, INPUTS)
+        gate = _add_block(gate, tokens, token_scales, data, scale, gate_row, group, INPUTS)
+        up = _add_block(up, tokens, token_scales, data, scale, gate_row + WIDTH, group, INPUTS)
     _store_rounded(inner, inner_scales, places * (WIDTH // BLOCK) + column, live, gate * tl.sigmoid(gate) * up)
 
 
@@ -184,8 +216,8 @@ def _project_down(
         back, back_scales = _load_group(inner, inner_scales, places, live, 1, INPUTS)
         for block in tl.range(first, last, num_stages=STAGES):
             row = expert * OUTPUTS + block * BLOCK
-            total = _block_product(front, front_scales, data, scale, row, 0, INPUTS)
-            total += _block_product(back, back_scales, data, scale, row, 1, INPUTS)
+            total = _add_block(None, front, front_scales, data, scale, row, 0, INPUTS)
+            total = _add_block(total, back, back_scales, data, scale, row, 1, INPUTS)
             tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live[:, None])
     else:
         for block in range(first, last):
@@ -193,5 +225,5 @@ def _project_down(
             total = tl.zeros((TOKENS, BLOCK), tl.float32)
             for group in tl.range(INPUTS // BLOCK, num_stages=STAGES):
                 tokens, token_scales = _load_group(inner, inner_scales, places, live, group, INPUTS)
-                total += _block_product(tokens, token_scales, data, scale, row, group, INPUTS)
+                total = _add_block(total, tokens, token_scales, data, scale, row, group, INPUTS)
             tl.store(targets + block * BLOCK, total.to(out.dtype.element_ty), live[:, None])

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.card import INTERPRETED
-from modeling.kernels.triton.overlap import await_inputs, can_overlap
+from modeling.kernels.triton.overlap import await_inputs, can_overlap, finish_beside
 from modeling.kernels.triton.unpacking import load_data, load_scales, repeat
 from modeling.matrix import Matrix
 
@@ -37,11 +37,12 @@ def takes_phases(matrix: Matrix, dtype: torch.dtype) -> bool:
     return matrix.format == "int4" and has_instructions and matrix.group % 8 == 0 and matrix.num_inputs % 64 == 0
 
 
-def split_phases(x: Tensor) -> Tensor:
+def split_phases(x: Tensor, *, beside: bool = False) -> Tensor:
+    """With `beside`, it runs at the same time as the kernel before it."""
     num_tokens, width = x.shape
     out = x.new_empty(num_tokens, width)
     _split_phases[num_tokens, triton.cdiv(width, 4096)](
-        x, x.stride(0), out, WIDTH=width, BLOCK=1024, launch_pdl=can_overlap()
+        x, x.stride(0), out, WIDTH=width, BLOCK=1024, BESIDE=beside, launch_pdl=can_overlap()
     )
     return out
 
@@ -72,11 +73,15 @@ def load_phases(
 
 
 @triton.jit
-def _split_phases(x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    await_inputs()
+def _split_phases(
+    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BESIDE: tl.constexpr
+) -> None:
+    if not BESIDE:
+        await_inputs()
     token = tl.program_id(0).to(tl.int64)
     inputs = tl.program_id(1) * 4 * BLOCK + tl.arange(0, 4 * BLOCK)
-    even, odd = tl.load(x + token * x_stride + inputs, inputs < WIDTH).reshape(BLOCK, 2, 2).split()
+    values = tl.load(x + token * x_stride + inputs, inputs < WIDTH, cache_modifier=".cg")
+    even, odd = values.reshape(BLOCK, 2, 2).split()
     first, third = even.split()
     second, fourth = odd.split()
     places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -86,3 +91,5 @@ def _split_phases(x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, WIDTH: tl.c
     tl.store(targets + PHASE, second, places < PHASE)
     tl.store(targets + 2 * PHASE, third, places < PHASE)
     tl.store(targets + 3 * PHASE, fourth, places < PHASE)
+    if BESIDE:
+        finish_beside()

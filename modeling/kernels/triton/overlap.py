@@ -33,6 +33,16 @@ def await_inputs_briefly() -> None:
 
 
 @triton.jit
+def finish_beside() -> None:
+    """Ends a kernel that ran beside the one before it, which called `await_inputs` and wrote nothing that it needs.
+
+    The next kernel then waits for both. Such a kernel has not refreshed its L1 cache, so it loads with ".cg".
+    """
+    if not INTERPRETED and cuda_capability_geq(9) and (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
 def prefetch(first: tl.tensor, count: tl.tensor) -> None:
     """Starts to bring `count` elements into the L2 cache, rounded inwards to whole 16 bytes."""
     if not INTERPRETED and cuda_capability_geq(9):

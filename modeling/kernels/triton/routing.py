@@ -11,16 +11,15 @@ from modeling.kernels.triton.overlap import await_inputs, can_overlap, prefetch
 from modeling.kernels.triton.tiles import Tile
 from modeling.matrix import Matrix
 
-_MOST_SPLIT = 256
+_MOST_SPLIT = 256  # tokens; beyond this, cuBLAS is faster
+_NUM_TERMS = 3  # a float32 weight is the sum of three bfloat16 terms, and each one's product with a token is exact
 
 
 def choose_router_tile(num_tokens: int, gate: Tensor, dtype: torch.dtype) -> tuple[Tile, int]:
     """And into how many programs a row's inputs are split."""
     if dtype == torch.float32:
         return Tile(32, 16, 128, 4, 3), 8
-    if num_tokens <= 256:
-        return Tile(32 if num_tokens <= 64 else 64, 64, 128, 4, 2), 16
-    return Tile(128, 64, 64, 4, 3), 4 if num_tokens <= 2048 else 1
+    return Tile(32 if num_tokens <= 64 else 64, 64, 128, 4, 2), 16
 
 
 def route(
@@ -41,17 +40,45 @@ def router_logits(x: Tensor, gate: Tensor) -> Tensor:
     """float32 [tokens, parts, experts], whose parts sum to the logits."""
     if len(x) == 1:
         return matvec(x, Matrix("plain", gate), torch.float32)[:, None]
-    if len(x) > _MOST_SPLIT and gate.dtype == x.dtype != torch.float32:
-        return torch.mm(x, gate.T, out_dtype=torch.float32)[:, None]
     num_experts, hidden = gate.shape
+    if len(x) > _MOST_SPLIT and x.dtype != torch.float32:
+        terms = gate if gate.dtype == x.dtype else _as_terms(gate, x.dtype)
+        return torch.mm(x, terms.T, out_dtype=torch.float32).view(len(x), -1, num_experts)
     tile, splits = choose_router_tile(len(x), gate, x.dtype)
     parts = x.new_empty(len(x), splits, num_experts, dtype=torch.float32)
     _logits[triton.cdiv(num_experts, tile.outputs), triton.cdiv(len(x), tile.tokens), splits](
         x, x.stride(0), gate, parts, len(x), EXPERTS=num_experts, HIDDEN=hidden, SPLITS=splits,
-        TERMS=1 if gate.dtype == x.dtype else 3, TILE_TOKENS=tile.tokens, TILE_EXPERTS=tile.outputs,
+        TERMS=1 if gate.dtype == x.dtype else _NUM_TERMS, TILE_TOKENS=tile.tokens, TILE_EXPERTS=tile.outputs,
         TILE_IN=tile.inputs, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=can_overlap(),
     )  # fmt: skip
     return parts
+
+
+def _as_terms(gate: Tensor, dtype: torch.dtype) -> Tensor:
+    """[terms * experts, hidden]"""
+    terms = gate.new_empty(_NUM_TERMS * len(gate), gate.shape[1], dtype=dtype)
+    _write_terms[triton.cdiv(gate.numel(), 2048),](
+        gate, terms, SIZE=gate.numel(), TERMS=_NUM_TERMS, BLOCK=2048, launch_pdl=can_overlap()
+    )
+    return terms
+
+
+@triton.jit
+def _leading_term(weights: tl.tensor) -> tl.tensor:
+    return (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _write_terms(
+    gate: tl.tensor, terms: tl.tensor, SIZE: tl.constexpr, TERMS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    rest = tl.load(gate + places, places < SIZE)
+    await_inputs()
+    for index in tl.static_range(TERMS):
+        term = _leading_term(rest)
+        tl.store(terms + index * SIZE + places, term, places < SIZE)
+        rest -= term
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -60,7 +87,6 @@ def _logits(
     EXPERTS: tl.constexpr, HIDDEN: tl.constexpr, SPLITS: tl.constexpr, TERMS: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_EXPERTS: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A float32 weight is the sum of three bfloat16 terms, and each one's product with `x` is exact."""
     split = tl.program_id(2)
     if tl.program_id(1) == 0:
         SHARE: tl.constexpr = TILE_EXPERTS // SPLITS
@@ -78,7 +104,7 @@ def _logits(
         rest = tl.load(gate + experts * HIDDEN + inputs, (experts < EXPERTS) & (inputs < HIDDEN), 0.0)
         sums = tl.zeros_like(total)  # the tensor cores round their sums towards zero, so each is kept short
         for _ in tl.static_range(TERMS):
-            term = rest if TERMS == 1 else (rest.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            term = rest if TERMS == 1 else _leading_term(rest)
             sums = tl.dot(term.to(rows.dtype), rows.T, sums, input_precision="ieee")
             rest -= term
         total += sums
