@@ -13,6 +13,7 @@ from llm_service.engine.running.executor import Executor
 from llm_service.engine.running.grammar import Grammars
 from llm_service.engine.running.memory import agree, shape_cache
 from llm_service.engine.running.runner import Limits, Runner
+from llm_service.engine.scheduling.budget import PrefillPacer
 from llm_service.engine.scheduling.cache import CacheManager, CacheShape
 from llm_service.engine.scheduling.drafting import DraftGovernor
 from llm_service.engine.scheduling.scheduler import Scheduler
@@ -36,6 +37,7 @@ from protocol.generation import Ready
 log = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2 << 30
+_GPU_TOKEN_GAP_MS = 80
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ def build_engine(
         num_guesses=draft.num_guesses if draft else 0,
         num_stages=options.pp,
         governor=DraftGovernor() if draft else None,
+        pacer=_make_pacer(options, limits, on_gpu),
     )
     grammars = Grammars(lambda: load_tokenizer(checkpoint).guidance(sizes.vocab), sizes.vocab)
     engine = Engine(scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu, num_stages=options.pp)
@@ -90,6 +93,16 @@ def build_engine(
         warm_sampler(engine.executor.sampler, sizes.vocab, dtype, ranks.device)
     cache_format = _describe_cache(options, model, states, shape.lookahead, ranks)
     return Built(engine, Ready(limits.max_len, sizes.vocab, cache_format, runner.pages.page_bytes))
+
+
+def _make_pacer(options: EngineOptions, limits: Limits, on_gpu: bool) -> PrefillPacer | None:
+    gap_ms = options.max_token_gap_ms
+    if gap_ms is None and on_gpu:
+        gap_ms = _GPU_TOKEN_GAP_MS
+    if not gap_ms:
+        return None
+    # In a pipeline, a stream gets a token from one step in every `pp`.
+    return PrefillPacer(gap_ms / 1000 / options.pp, limits.max_step_tokens)
 
 
 def _round_activations(model: Decoder, ranks: Ranks) -> None:

@@ -42,6 +42,11 @@ class EngineOptions(ParallelLayout):
         "Round activations to FP8 before block-FP8 weights, as their publishers serve them. "
         "Faster prefill; changes answers slightly.",
     ] = False
+    max_token_gap_ms: Annotated[
+        float | None,
+        "Prefills are cut so that running streams get a token at least this often. "
+        "0 is no bound. Default: 80 on a GPU, none on a CPU.",
+    ] = None
     step_timeout: Annotated[float, "Seconds with no finished step after which the engine counts as frozen."] = 60.0
 
     def __post_init__(self) -> None:
@@ -54,5 +59,7 @@ class EngineOptions(ParallelLayout):
             raise SetupError("--num-speculative-tokens must be at most 8, except with --speculative dflash.")
         if self.block_size < 4 or self.block_size & (self.block_size - 1):
             raise SetupError(f"--block-size must be a power of two from 4, not {self.block_size}.")
+        if self.max_token_gap_ms is not None and not self.max_token_gap_ms >= 0:
+            raise SetupError(f"--max-token-gap-ms must be at least 0, not {self.max_token_gap_ms}.")
         if self.gpu_memory_utilization > 1:
             raise SetupError("--gpu-memory-utilization is a share: at most 1.")

@@ -1,6 +1,51 @@
 """How prefills share a step's token budget."""
 
+import time
+from collections import deque
+from collections.abc import Callable
+
 from llm_service.engine.scheduling.request import Request
+from llm_service.engine.scheduling.step import Step
+
+_AIM = 0.75  # of the bound, since steps of one size vary
+_GROWTH = 1 / 8  # of the way to the size that a quick step suggests
+_MOST_CUT = 1 / 2  # by one slow step, which may have been held up by something else
+
+
+class PrefillPacer:
+    """Sizes the prefill that joins running streams, from measured step times, so that their gaps keep a bound."""
+
+    def __init__(self, max_seconds: float, max_step_tokens: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._aim = _AIM * max_seconds
+        self._most = max_step_tokens
+        self._least = max(1, max_step_tokens // 16)  # prefills advance even if the decodes alone miss the bound
+        self._size = max(self._least, max_step_tokens / 4)
+        self._clock = clock
+        self._planned_at = deque[float]()  # of the steps in flight
+        self._ended_at = 0.0
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self._size)
+
+    def begin(self, step: Step) -> None:
+        if step.chunks:
+            self._planned_at.append(self._clock())
+
+    def end(self, step: Step) -> None:
+        if not step.chunks:
+            return
+        began_at = max(self._planned_at.popleft(), self._ended_at)
+        self._ended_at = self._clock()
+        seconds = self._ended_at - began_at
+        num_prefilled = sum(len(chunk.token_ids) for chunk in step.chunks if chunk.is_long)
+        if not num_prefilled or not seconds:
+            return
+        fitting = num_prefilled * self._aim / seconds
+        if seconds > self._aim:
+            self._size = max(min(self._size, fitting), self._size * _MOST_CUT, self._least)
+        elif fitting > self._size:
+            self._size = min(self._size + (fitting - self._size) * _GROWTH, self._most)
 
 
 def share_among_prefills(num_ready: dict[Request, int], budget: int) -> dict[Request, int]:

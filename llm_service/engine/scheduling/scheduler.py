@@ -8,7 +8,7 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
-from llm_service.engine.scheduling.budget import share_among_prefills
+from llm_service.engine.scheduling.budget import PrefillPacer, share_among_prefills
 from llm_service.engine.scheduling.cache import CacheManager
 from llm_service.engine.scheduling.drafting import DraftGovernor
 from llm_service.engine.scheduling.handover import Exports, Imports
@@ -44,6 +44,7 @@ class Scheduler:
         num_guesses: int = 0,
         num_stages: int = 1,
         governor: DraftGovernor | None = None,
+        pacer: PrefillPacer | None = None,
     ) -> None:
         """There is one cache for each data-parallel rank. Without a `governor`, drafting never stops."""
         self.caches = caches
@@ -51,6 +52,7 @@ class Scheduler:
         self.imports = Imports(caches)
         self.exports = Exports(caches, max_step_tokens)
         self.governor = governor
+        self._pacer = pacer
         self._max_step_tokens = max_step_tokens
         self._overlap = overlap
         self._num_draft_tokens = num_guesses
@@ -98,6 +100,8 @@ class Scheduler:
         self.exports.plan(plan)
         for request in plan.handed_over:
             self._finish(request)
+        if self._pacer:
+            self._pacer.begin(plan.step)
         return plan
 
     def commit(self, plan: Plan, sampled: Sampled) -> list[Output]:
@@ -116,6 +120,8 @@ class Scheduler:
                 outputs.append(self._accept(request, sampled.token_ids[index], sampled.logprobs.get(index)))
         if self.governor:
             self.governor.observe(plan.step, sampled)
+        if self._pacer:
+            self._pacer.end(plan.step)
         return outputs
 
     def _admit(self, step: Step) -> None:
@@ -201,6 +207,8 @@ class Scheduler:
                 prefills[request] = num_ready
             else:
                 request.enter("encode_wait")
+        if self._pacer and shares:
+            budget = min(budget, self._pacer.num_tokens)
         shares |= share_among_prefills(prefills, budget)
         return {request: shares[request] for request in self.running if shares.get(request)}
 

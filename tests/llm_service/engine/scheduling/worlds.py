@@ -180,6 +180,7 @@ class World:
         stages=1,
         ahead=True,
         wire=None,
+        pacer=None,
     ):
         model = model or Model()
         num_pages = {None: pages, model.window: window_pages}
@@ -192,6 +193,7 @@ class World:
             overlap=overlap,
             num_guesses=model.num_guesses,
             num_stages=stages,
+            pacer=pacer,
         )
         self.stand_in = StandIn(model, step_tokens, [] if wire is None else wire)
         self.engine = Engine(self.scheduler, self.stand_in, plan_ahead=ahead, num_stages=stages)

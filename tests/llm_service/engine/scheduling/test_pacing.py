@@ -1,0 +1,72 @@
+"""The bound on running streams' gaps, on a clock that a step's tokens advance."""
+
+import pytest
+
+from llm_service.engine.scheduling.budget import PrefillPacer
+from tests.llm_service.engine.scheduling.worlds import Model, World, request
+
+STEP_TOKENS = 256
+
+
+class TimedWorld(World):
+    def __init__(self, max_seconds, token_seconds):
+        self.now = 0.0
+        self.token_seconds = token_seconds
+        self.steps = []  # the seconds and the tokens of each
+        pacer = PrefillPacer(max_seconds, STEP_TOKENS, clock=lambda: self.now)
+        super().__init__(pages=4096, window_pages=4096, step_tokens=STEP_TOKENS, pacer=pacer)
+        self._start = self.stand_in.start
+        self.stand_in.start = self._start_timed
+
+    def _start_timed(self, plan):
+        results = self._start(plan)
+        num_tokens = sum(len(chunk.token_ids) for chunk in plan.step.chunks)
+
+        def wait():
+            seconds = 0.01 + self.token_seconds * num_tokens
+            self.now += seconds
+            self.steps.append((seconds, num_tokens))
+            return results()
+
+        return wait
+
+    def stream(self):
+        self.receive(request("stream", [1], max_tokens=900, stop_token_ids=frozenset()))
+        self.turn()
+
+    def prefill(self, name, length=1500):
+        """Returns its steps."""
+        self.steps = []
+        submit = request(name, [1 + place % 20 for place in range(length)], max_tokens=1, salt=name)
+        self.receive(submit)
+        while not self.tokens(name):
+            self.turn()
+        assert self.tokens(name) == Model().expected(submit)[0]
+        return self.steps
+
+
+@pytest.mark.parametrize("token_seconds", [0.0004, 0.001])
+def test_steps_beside_a_stream_keep_the_bound_and_use_most_of_it(token_seconds):
+    world = TimedWorld(max_seconds=0.08, token_seconds=token_seconds)
+    world.stream()
+    assert 0.05 < max(world.prefill("long"))[0] <= 0.08
+
+
+def test_the_share_follows_a_step_that_becomes_slower():
+    world = TimedWorld(max_seconds=0.08, token_seconds=0.0002)
+    world.stream()
+    world.prefill("cheap")
+    world.token_seconds = 0.001
+    late = [seconds for seconds, _ in world.prefill("dear") if seconds > 0.08]
+    assert 0 < len(late) <= 3
+
+
+def test_a_prefill_advances_under_a_bound_that_decoding_alone_misses():
+    world = TimedWorld(max_seconds=0.001, token_seconds=0.001)
+    world.stream()
+    assert len(world.prefill("long", length=320)) < 25
+
+
+def test_a_prefill_alone_takes_whole_steps():
+    world = TimedWorld(max_seconds=0.08, token_seconds=0.001)
+    assert [num_tokens for _, num_tokens in world.prefill("long", length=512)] == [256, 256]
