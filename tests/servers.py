@@ -80,10 +80,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, port=None, env=None, wait=True):
+def serve(model, *flags, port=None, env=None, wait=True, checkout=ROOT):
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
-    with _run("serve", model, [f"--port={port}", *flags], env, url, url) as server:
+    with _run("serve", model, [f"--port={port}", *flags], env, url, url, checkout=checkout) as server:
         if wait:
             server.wait_until(lambda: "Ready: send requests" in server.log)
         yield server
@@ -116,13 +116,13 @@ prefiller = partial(encoder, command="prefill")
 
 
 @contextlib.contextmanager
-def _run(command, model, flags, env, url, http_url, prefix=(), runner=()):
+def _run(command, model, flags, env, url, http_url, prefix=(), runner=(), checkout=ROOT):
     # The interpreter is for the kernel tests; a server takes the path that its users get.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("EPD_") and k != "TRITON_INTERPRET"}
     with tempfile.TemporaryDirectory(prefix="epd-test-") as folder, open(Path(folder) / "log", "wb") as log:
         process = subprocess.Popen(
             [*prefix, sys.executable, *runner, "-m", "epd", command, str(model), *map(str, flags)],
-            cwd=ROOT,
+            cwd=checkout,
             env=inherited | {"OMP_NUM_THREADS": "1", "TMPDIR": folder, "EPD_SHARE_GPUS": "1"} | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=log,
