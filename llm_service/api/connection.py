@@ -3,13 +3,16 @@
 import asyncio
 from typing import Any
 
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from llm_service.api import gate
 
 
-class Connection(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
-    """A write that nobody reads never returns, and closing politely would wait for it too."""
+class Connection(H11Protocol):
+    """A write that nobody reads never returns, and closing politely would wait for it too.
+
+    The parser is h11 even where httptools is installed, which would keep a header of any length.
+    """
 
     _check: asyncio.TimerHandle | None = None  # set while the write buffer is full
 

@@ -38,16 +38,16 @@ class Blocks:
     def advance(self, delta: Delta) -> Iterator[BlockEvent]:
         """An answer that has nothing to show ends with one empty text."""
         parts = delta.parts
-        calls = parts.calls
         if parts.reasoning and self._shows_reasoning:
             yield from self._write("reasoning", parts.reasoning)
-        while calls and self._is_open("call", calls[0]):  # the rest of a call comes before the text that follows it
-            yield from self._write("call", calls[0].arguments, calls[0])
-            calls = calls[1:]
-        if parts.content or (delta.finish_reason and not self.blocks and not calls):
-            yield from self._write("text", parts.content)
-        for call in calls:
+        start = 0
+        for call, place in zip(parts.calls, parts.call_places, strict=True):
+            if place > start:
+                yield from self._write("text", parts.content[start:place])
             yield from self._write("call", call.arguments, call)
+            start = place
+        if parts.content[start:] or (delta.finish_reason and not self.blocks):
+            yield from self._write("text", parts.content[start:])
         if delta.finish_reason:
             yield BlockEvent("end", self.blocks[-1], is_cut=delta.finish_reason == "length")
 

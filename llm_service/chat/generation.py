@@ -118,7 +118,7 @@ class Generation:
             async for output in outputs:
                 delta = choice.advance(output)
                 if delta.finish_reason:
-                    choice.tally.finish_reason = output.finish_reason or "stop"
+                    choice.tally.finish_reason = "length" if delta.finish_reason == "length" else "stop"
                     break
                 yield delta
             else:

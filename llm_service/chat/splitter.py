@@ -29,8 +29,14 @@ class Parts:
     content: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
+    call_places: list[int] = field(default_factory=list, compare=False)  # how much of the content precedes each
+
+    def add_call(self, call: Call) -> None:
+        self.calls.append(call)
+        self.call_places.append(len(self.content))
 
     def extend(self, more: "Parts") -> None:
+        self.call_places += [len(self.content) + place for place in more.call_places]
         self.content += more.content
         self.reasoning += more.reasoning
         self.calls += more.calls
@@ -180,7 +186,7 @@ class Splitter:
             self._sent = replace(self._sent, arguments=arguments, is_first=False)
         else:
             return
-        self._parts.calls.append(self._sent)
+        self._parts.add_call(self._sent)
 
     def _end_call(self) -> None:
         self._send()

@@ -41,6 +41,8 @@ class Generation:
         self._send = send
         self._metrics = metrics
         self._events: asyncio.Queue[Output | Exception] = asyncio.Queue()
+        self._last_unread: Output | None = None
+        self._num_unread = 0  # of the engine's outputs
         self._tasks: set[asyncio.Task[None]] = set()
         self._expiry: asyncio.TimerHandle | None = None  # set while it is paused
         self._is_in_engine = True
@@ -69,16 +71,20 @@ class Generation:
             self._is_in_engine = False
         if output.token_ids:
             self._time_token()
-        self._events.put_nowait(output)
-        if self._events.qsize() >= MAX_UNREAD_OUTPUTS and self._is_in_engine and not self._expiry:
+        self._enqueue(output)
+        if self._num_unread >= MAX_UNREAD_OUTPUTS and self._is_in_engine and not self._expiry:
             self._send(Pause(self.submit.request_id, paused=True))
             self._set_expiry()
 
     def fail(self, error: Exception) -> None:
+        self._last_unread = None
         self._events.put_nowait(error)
 
     async def read(self) -> Output:
         event = await self._events.get()
+        if self._events.empty():
+            self._last_unread = None
+            self._num_unread = 0
         if self._expiry:
             self._note_read_while_paused(self._expiry)
         if isinstance(event, Exception):
@@ -104,6 +110,18 @@ class Generation:
             self._metrics.observe(self.tally)
         self._metrics.tokens.labels("generated").inc(self._num_tokens)
         self._metrics.requests.labels(outcome).inc()
+
+    def _enqueue(self, output: Output) -> None:
+        """Tokens join those that still wait, so a front that falls behind writes fewer events, and catches up."""
+        self._num_unread += 1
+        last = self._last_unread
+        if last is None or last.pages or output.pages or output.progress:
+            self._last_unread = output
+            return self._events.put_nowait(output)
+        last.token_ids += output.token_ids
+        if output.logprobs:
+            last.logprobs = (last.logprobs or []) + output.logprobs
+        last.finish_reason = output.finish_reason
 
     def _time_token(self) -> None:
         now = time.perf_counter()

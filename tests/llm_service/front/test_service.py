@@ -19,7 +19,7 @@ from llm_service.front.tally import Tally
 from llm_service.stage import Stage
 from processors.layout import Prompt
 from protocol.errors import Expired, Overloaded, SetupError, Unavailable
-from protocol.generation import Abort, Load, Output, Pause, Ready, Report, Sampling
+from protocol.generation import Abort, Load, Logprob, Output, Pause, Ready, Report, Sampling
 from tests.stand_ins import in_loop, until
 
 
@@ -61,17 +61,28 @@ async def test_an_answer_that_its_reader_ends_at_a_stop_string_is_not_aborted(fi
 
 
 @in_loop
-async def test_an_unread_answer_is_paused_until_it_is_read_however_slowly(monkeypatch):
+async def test_an_unread_answer_is_paused_until_it_is_read(monkeypatch):
     monkeypatch.setattr(generation, "MAX_UNREAD_OUTPUTS", 20)
-    monkeypatch.setattr(generation, "MAX_UNREAD_SECONDS", 0.2)
     rig = Rig()
     async with aclosing(await rig.begin()) as outputs:
-        rig.step(22)
-        for _ in range(22):
-            assert rig.sent[1:] == [Pause("a", True)]
-            await asyncio.sleep(0.015)
-            assert (await anext(outputs)).token_ids == [5]
+        rig.step(19)
+        assert rig.sent[1:] == []
+        rig.step(3)
+        assert rig.sent[1:] == [Pause("a", True)]
+        assert (await anext(outputs)).token_ids == [5] * 22
+        rig.step(19)
         assert rig.sent[1:] == [Pause("a", True), Pause("a", False)]
+
+
+@in_loop
+async def test_outputs_that_wait_are_read_as_one():
+    rig = Rig()
+    async with aclosing(await rig.begin()) as outputs:
+        scores = [Logprob(-1.0, []), Logprob(-2.0, [])]
+        steps = [Output("a", [6], scores[:1]), Output("a", [7], scores[1:], finish_reason="stop")]
+        rig.service.on_report(Report(steps, [], Load()))
+        assert [output async for output in outputs] == [Output("a", [6, 7], scores, finish_reason="stop")]
+    assert rig.metric("epd_tokens_total", {"kind": "generated"}) == 3
 
 
 @in_loop
