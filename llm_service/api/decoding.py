@@ -40,7 +40,8 @@ def convert(value: Any, kind: type[T], place: str = "") -> T:
             raise error.__cause__ from None
         fault, found, path = str(error).rpartition(" - at `$")
         if not found:
-            fault, path = path, ""
+            fault = path
+            path = ""
         param = (place + path.removesuffix("`")).removeprefix(".")[:200]
         if param:
             raise RequestError(f"{fault[-300:]} - at `{param}`", param) from None

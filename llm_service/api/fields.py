@@ -162,7 +162,9 @@ def translate(fields: Json) -> Json:
             continue
         if name in NEUTRAL:
             raise unsupported(name)
-        if name in EXPANDED:
+        if name == "structured_outputs" and isinstance(value, dict):  # vLLM's unset keys come as null or false
+            ours[name] = {key: item for key, item in value.items() if item is not None and item is not False}
+        elif name in EXPANDED:
             implied |= {path: item for path, item in EXPANDED[name](value).items() if item is not None}
         elif name in RENAMED:
             _imply(implied, name, value)

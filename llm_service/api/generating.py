@@ -129,7 +129,7 @@ class GeneratingRoutes:
     def _interpret(self, request: Request, fields: Json, kind: type[B]) -> _Asked[B]:
         body, ignored = read_request(fields, kind, is_strict=self._door.options.strict_requests)
         visit = visit_of(request.scope)
-        visit.client_id = visit.client_id or body.request_id
+        visit.take_client_id(body.request_id)
         return _Asked(visit, body, body.model or self._door.names[0], ignored)
 
     def _exchange(

@@ -56,6 +56,9 @@ class Translation:
         for name, neutral in _CHAT_ONLY.items():
             if others.get(name) not in (None, neutral):
                 raise RequestError(f"{name} is not supported on this route. /v1/chat/completions has it.", name)
+        for i in range(len(translated.get("tools", ()))):
+            self.renames[f"tools[{i}].function"] = f"tools[{i}]"
+            self.renames[f"tools[{i}].function.name"] = f"tools[{i}].name"
         given = {name: value for name, value in translated.items() if value is not None}
         return others | given | {"messages": self.messages}
 

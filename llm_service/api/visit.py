@@ -46,6 +46,10 @@ class Visit:
     answer: Answer | None = None
     late_status: int = 0  # of a failure that came after a stream had begun with 200
 
+    def take_client_id(self, sent: str) -> None:
+        if not self.client_id and _USABLE_ID.fullmatch(sent):
+            self.client_id = sent
+
     @property
     def name(self) -> str:
         """In the `x-request-id` header and the log."""
@@ -62,7 +66,8 @@ class Visit:
     def explain(self, error: Exception) -> ApiError:
         found = explain(error, self.name)
         param = found.param or ""
-        if old := max((name for name in self.renames if param.startswith(name)), key=len, default=None):
+        holders = (name for name in self.renames if f"{param}.".startswith((f"{name}.", f"{name}[")))
+        if old := max(holders, key=len, default=None):
             new = self.renames[old]
             return replace(found, message=found.message.replace(param, new), param=new)
         return found
@@ -85,6 +90,6 @@ def visit_of(scope: Scope) -> Visit:
         path = scope["path"]
         prefix = next((prefix for ending, prefix in _ID_PREFIXES.items() if path.endswith(ending)), "req_")
         state["request_id"] = prefix + uuid.uuid4().hex
-        sent = Headers(scope=scope).get("x-request-id", "")
-        state["visit"] = Visit(path, prefix, state["request_id"], client_id=sent if _USABLE_ID.fullmatch(sent) else "")
+        state["visit"] = Visit(path, prefix, state["request_id"])
+        state["visit"].take_client_id(Headers(scope=scope).get("x-request-id", ""))
     return state["visit"]

@@ -43,6 +43,7 @@ class CallFormat(ABC):
     call_end: str  # the last characters of a call, which may also occur inside one
     heads: tuple[str, ...]  # a call starts with one of these
     stands_alone = False  # a head is distinct enough to count without `begin`
+    doubtful_head = ""  # starts a call that lacks `begin`, but may also start prose
     lead = gap = "\n"
     inner_tags: tuple[str, ...] = ()
     shares_section = True  # parallel calls stand in one section

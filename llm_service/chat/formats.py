@@ -93,6 +93,7 @@ class JsonLines(CallFormat):
     end = "</tool_calls>"
     call_end = "}"
     heads = ("{",)
+    doubtful_head = '{"name"'
 
     _USUAL_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*')
 

@@ -69,9 +69,11 @@ class Parameters:
 
     def rule(self, lark: Lark, opening: str, strict: bool, closing: str = END) -> str:
         """The declared parameters in their order, each between `opening.format(key)` and `closing`."""
-        newline, orders = lark.text("\n"), []
+        newline = lark.text("\n")
+        orders = []
         for one in self._objects:
-            properties, required = _properties(one), _required(one)
+            properties = _properties(one)
+            required = _required(one)
             if beyond := sorted(one.keys() & ({"allOf"} | (_ACROSS_PARAMETERS if strict else set()))):
                 raise RequestError(
                     f"This model's calls cannot be held to {beyond[0]} over a tool's parameters.", "tools"
@@ -103,7 +105,8 @@ class Parameters:
 
     def _options(self, schema: Any) -> list[Schema]:
         """The alternatives that a schema allows, with references followed and at most one type each."""
-        options, pending = list[Schema](), [schema]
+        options: list[Schema] = []
+        pending = [schema]
         for _ in range(_MAX_OPTIONS):  # references can form a cycle
             if not pending:
                 break

@@ -47,7 +47,7 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True):
     ignore_eos: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     return_token_ids: bool = False
-    request_id: Annotated[str, Meta(pattern=r"^[!-~]{0,128}$")] = ""  # the caller's own name for it
+    request_id: str = ""  # the caller's own name for it
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0  # lower runs first
     min_tokens: Index = 0
     allowed_token_ids: Annotated[list[Index], Meta(min_length=1)] | None = None

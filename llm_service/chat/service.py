@@ -16,7 +16,7 @@ from llm_service.front.service import LanguageService
 from llm_service.front.tally import Tally
 from processors.layout import Prompt
 from processors.media.recipes import Sound
-from processors.media.speech import SPEECH_RATE
+from processors.media.speech import OVERLAP, SPEECH_RATE
 from protocol.errors import RequestError
 from protocol.generation import Sampling
 
@@ -111,12 +111,16 @@ class ChatService:
             raise RequestError("This model hears audio itself, so no Whisper is loaded. Send the recording in a chat.")
         windows = await self._prompts.media.plan_speech("file", data, cache_salt, language)
         texts = [asyncio.create_task(self._service.transcribe(request_id, window, tally)) for window in windows]
+        start = 0
         try:
             for window, text in zip(windows, texts, strict=True):
                 sound = processor.read_recipe(window.unit)
                 assert isinstance(sound, Sound)
                 end = sound.start + sound.num_samples
-                yield Segment(sound.start / SPEECH_RATE, end / SPEECH_RATE, (await text).strip())
+                if window is not windows[-1]:
+                    end -= OVERLAP // 2  # the encoders divide an overlap at a pause, which only they see
+                yield Segment(start / SPEECH_RATE, end / SPEECH_RATE, (await text).strip())
+                start = end
         finally:
             for text in texts:
                 text.cancel()

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llm_service.chat.calls import CallFormat, Offer, OpenCall
-from llm_service.chat.cursor import Cursor, Waiting
+from llm_service.chat.cursor import STOP, Cursor, Waiting
 from processors.text.tokenizer import BREAK
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 _SLICE = 256  # characters fed at a time, since the cursor copies what it has not yet taken
 
 Stage = Literal["opening", "reasoning", "content", "calls", "done"]  # at the opening, the model may start to reason
@@ -97,20 +98,26 @@ class Splitter:
                 yield from cursor.skip_newlines()
             else:
                 strays.append(END_THINK)  # a call ended the reasoning, and the model may still close it
-        while tag := (yield from cursor.pass_until([*self._openers, *strays], self._write_content, trims=True)):
+        openers = list(self._openers)
+        if self._offer and self._form.doubtful_head and not self._offer.guided:
+            openers.append(self._form.doubtful_head)
+        while tag := (yield from cursor.pass_until([*openers, *strays], self._write_content, trims=True)):
             if tag == END_THINK:
                 cursor.take_tag(strays.pop())
                 yield from cursor.skip_newlines()
+            elif tag == self._form.doubtful_head:
+                yield from self._parse_doubtful()
             else:
                 yield from self._parse_section()
-                if self.stage == "done":
-                    return
+            if self.stage == "done":
+                return
         has_answered = self.num_calls or self._num_calls_before_prose is not None
         self._add_calls_from_reasoning(last_calls if last_calls or has_answered or cursor.is_cut else drafts)
 
     def _parse_reasoning(self) -> Waiting[tuple[list[Call], list[Call]]]:
         """Up to its end. Returns the calls that it ends with, and the drafts: those after which it went on."""
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         while tag := (yield from cursor.pass_until([END_THINK, *self._openers], self._write_reasoning, trims=True)):
             if tag == END_THINK or form.ends_reasoning:
                 break
@@ -143,7 +150,9 @@ class Splitter:
                 self._end_call()
 
     def _parse_section(self) -> Waiting[None]:
-        cursor, form, offer = self._cursor, self._form, self._offer
+        cursor = self._cursor
+        form = self._form
+        offer = self._offer
         assert offer
         self.stage = "calls"
         cursor.taken.clear()
@@ -169,6 +178,27 @@ class Splitter:
             self.stage = "content"
             return
         self.stage = "done" if offer.single else "content"
+        yield from cursor.skip_newlines()
+
+    def _parse_doubtful(self) -> Waiting[None]:
+        """Without its opening tag, JSON is a call only if the closing tag follows, or the answer has no prose."""
+        cursor = self._cursor
+        form = self._form
+        assert self._offer
+        cursor.taken.clear()
+        call = OpenCall()
+        is_call = False
+        if (yield from form.parse(cursor, self._offer, call)) and call.name in self._offer.functions:
+            following = yield from cursor.peek(form.end, form.doubtful_head, STOP)
+            is_call = following == form.end or bool(following and self._num_calls_before_prose is None)
+        if not is_call:
+            return self._write_content("".join(cursor.taken).replace(BREAK, ""))
+        self._call = call
+        self._end_call()
+        if self._offer.single:
+            self.stage = "done"
+            return
+        yield from cursor.skip(form.end)
         yield from cursor.skip_newlines()
 
     def _is_streamed(self) -> bool:

@@ -9,7 +9,7 @@ import pytest
 from llm_service import main
 from llm_service.api.options import ApiOptions
 from protocol.generation import Output
-from tests.llm_service.api.test_exchange import HANG, HELLO, ScriptedService
+from tests.llm_service.api.scripted import HANG, HELLO, ScriptedService
 from tests.stand_ins import in_loop, until
 
 

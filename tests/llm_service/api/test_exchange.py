@@ -1,136 +1,19 @@
 """The routes over a scripted service, for the timings and failures that a real engine cannot be made to produce."""
 
-import asyncio
-import base64
 import json
 import socket
-import threading
-from contextlib import closing
-from dataclasses import replace
 
-import httpx
 import openai
 import pytest
-import uvicorn
-from prometheus_client import CollectorRegistry
 
-from llm_service.api.app import create_app
-from llm_service.api.options import ApiOptions
 from llm_service.api.schema import parse
 from llm_service.chat.request import CompletionRequest
 from llm_service.chat.sampling import SamplingRules
-from llm_service.front.admission import Admission
-from modeling.loading.checkpoint import Checkpoint
-from modeling.options import ModelOptions
-from processors.base import Processor, load_processor
-from processors.options import MediaLimits
+from processors.base import Processor
 from processors.text.template import ChatTemplate
 from protocol.errors import Overloaded, RequestError, Unavailable
 from protocol.generation import Output
-from tests.paths import KIMI, MEDIA
-
-HELLO = [{"role": "user", "content": "Hello"}]
-KEY = {"Authorization": "Bearer secret"}
-HANG = object()
-
-
-class ScriptedService:
-    max_model_len, vocab_size, prefillers = 512, 768, None
-
-    def __init__(self):
-        self.checkpoint = Checkpoint(ModelOptions(str(KIMI)))
-        self.limits = MediaLimits(allowed_media_network=("127.0.0.1",))
-        self.processor = load_processor(self.checkpoint, "float32", self.limits)
-        self.registry = CollectorRegistry()
-        self.admission = Admission(100, 1 << 30, 600)
-        self.play()
-
-    def play(self, *steps):
-        self.steps, self.prompts = steps, []
-        self.hung, self.released = threading.Semaphore(0), threading.Semaphore(0)
-
-    def why_not_healthy(self):
-        return None
-
-    def why_not_ready(self):
-        return "The engine is loading."
-
-    async def generate(self, request_id, prompt, sampling, tally, cache_salt, is_first, priority):
-        self.prompts.append(prompt)
-        for step in self.steps:
-            yield await self._take(step)
-
-    async def transcribe(self, request_id, work, tally):
-        return await self._take(HANG if self.steps == (HANG,) else " A word <|im_end|>")
-
-    async def _take(self, step):
-        if isinstance(step, Exception):
-            raise step
-        if step is HANG:
-            self.hung.release()
-            try:
-                await asyncio.Event().wait()
-            finally:
-                self.released.release()
-        return step
-
-
-@pytest.fixture(scope="module")
-def service():
-    return ScriptedService()
-
-
-@pytest.fixture(scope="module")
-def http(service):
-    options = ApiOptions(served_model_name="m", api_key="secret", max_body_bytes=200_000, max_media_parts=2)
-    options = replace(options, max_json_values=60_000)
-    server = uvicorn.Server(uvicorn.Config(create_app(service, options), log_config=None, timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        with httpx.Client(base_url=url, headers=KEY, trust_env=False, timeout=60) as client:
-            yield client
-        server.should_exit = True
-        thread.join()
-
-
-@pytest.fixture(scope="module")
-def client(http):
-    return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="secret", max_retries=0)
-
-
-def chat(http, **fields):
-    return http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
-
-
-def saying(*parts):
-    return [{"role": "user", "content": list(parts)}]
-
-
-def recording(name):
-    return {"type": "input_audio", "input_audio": {"data": base64.b64encode((MEDIA / name).read_bytes()).decode()}}
-
-
-def image(url):
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def tool(name, **fields):
-    return {"type": "function", "function": {"name": name, **fields}}
-
-
-def shaped(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-
-
-def begin(http, **fields):
-    """Sends a request, and returns its socket without waiting for an answer."""
-    body = json.dumps({"messages": HELLO} | fields)
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nAuthorization: {KEY['Authorization']}\r\n"
-    connection = socket.create_connection(("127.0.0.1", http.base_url.port))
-    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-    return closing(connection)
+from tests.llm_service.api.scripted import HANG, HELLO, begin, chat, image, recording, saying, shaped, tool
 
 
 @pytest.mark.parametrize("stream", [False, True])

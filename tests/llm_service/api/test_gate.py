@@ -13,7 +13,7 @@ from llm_service.api.options import ApiOptions
 from llm_service.front.admission import Admission
 from protocol.errors import Expired
 from protocol.generation import Output
-from tests.llm_service.api.test_exchange import HANG, HELLO, ScriptedService, image, saying
+from tests.llm_service.api.scripted import HANG, HELLO, ScriptedService, image, saying
 from tests.stand_ins import in_loop, make_work, open_pool, stand_ins, until
 
 ROUTE = "/v1/chat/completions"
