@@ -21,6 +21,8 @@ from llm_service.parallel.overlap import give_way, take_turns
 # Takes a batch and tensors with a row for each of its tokens on all ranks, and returns more of those.
 Forward = Callable[..., list[Tensor]]
 
+_LEAST_ROOM = 256  # runs that a lane's largest graph holds, if a step may have that many
+
 
 class _Placed(NamedTuple):
     run: Run
@@ -75,6 +77,11 @@ class PaddedSteps:
         self._most = most
         self._width = width
         self._halved_from = halved_from
+        # Room for every run in every lane would grow with the square of the ranks.
+        self.largest = min(most, max(_LEAST_ROOM, 2 * most // group.size))
+
+    def holds(self, runs: list[Run]) -> bool:
+        return self.size_needed(runs) <= self.largest
 
     def size_needed(self, runs: list[Run]) -> int:
         return max(map(len, _by_lane(runs, self._group.size)))

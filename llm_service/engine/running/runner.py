@@ -191,7 +191,7 @@ class Runner:
             self._count_experts(result, rows)
             return result
 
-        return DecodeGraphs(most, lambda size: upload(steps.pack([], size), np.int32, self._device), forward)
+        return DecodeGraphs(steps.largest, lambda size: upload(steps.pack([], size), np.int32, self._device), forward)
 
     def _replay_decode(self, runs: list[Run], step: Step) -> _Forward | None:
         """None if no graph holds this step."""
@@ -201,8 +201,11 @@ class Runner:
         if len(runs) * width > self.limits.max_step_tokens or any(len(run.values) > width for run in runs):
             return None
         graphs = self._decode_graphs[width]
+        steps = self._padded_steps.get(width)
+        if steps and not steps.holds(runs):
+            return None
         self._receive_stream(runs)
-        if steps := self._padded_steps.get(width):
+        if steps:
             size = graphs.fit(steps.size_needed(runs))
             packed = steps.pack(runs, size)
         else:

@@ -76,7 +76,8 @@ class Speculator:
                 batch = self._tables.batch(rows)
             self._draft(rows, batch, keepers, bases, {}, singles)
 
-        self._graphs = DecodeGraphs(self._tables.padding_seat, padding, forward)
+        most = self._padded_steps.largest if self._padded_steps else self._tables.padding_seat
+        self._graphs = DecodeGraphs(most, padding, forward)
 
     def shift(self, step: Step) -> None:
         """Before the step runs: works out where its chunks really begin."""
@@ -133,7 +134,8 @@ class Speculator:
             keepers += [self._tables.padding_seat] * (len(sources) - num_kept) + [chunk.seat] * num_kept
             if chunk.samples:
                 bases.append(len(keepers) - 1 - chunk.num_guesses)
-        if self._graphs and len(bases) == len(runs) and all(run.is_short for run in runs) and not self.media:
+        is_decode = len(bases) == len(runs) and all(run.is_short for run in runs) and not self.media
+        if self._graphs and is_decode and (not self._padded_steps or self._padded_steps.holds(runs)):
             size = self._graphs.fit(self._padded_steps.size_needed(runs) if self._padded_steps else len(runs))
             self._graphs.replay(size, stage(self._pack(runs, keepers, bases, size), np.int32, self._device))
         else:

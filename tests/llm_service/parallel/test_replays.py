@@ -109,7 +109,7 @@ def test_data_parallel_ranks_draft_with_mtp_as_one_rank_does(drafts, tmp_path):
 
 
 def test_data_parallel_ranks_draft_with_eagle3_as_one_rank_does(eagle3):
-    check_drafts(ParallelLayout(**DP, **NCCL), "kimi", **eagle3)
+    check_drafts(EVERYTHING, "kimi", **eagle3)
 
 
 def test_data_parallel_ranks_chain_qwens_mtp_layer_as_one_rank_does(reference):

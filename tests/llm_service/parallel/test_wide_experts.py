@@ -1,5 +1,8 @@
-"""All-to-all dispatch, the balancer and two-batch overlap, in eager steps."""
+"""All-to-all dispatch, the balancer and two-batch overlap."""
 
+from dataclasses import asdict, replace
+
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -18,7 +21,8 @@ from llm_service.parallel.placement import Placement
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
-from tests.llm_service import engines, groups
+from tests.goldens import TEXT_GOLDENS
+from tests.llm_service import engines, groups, recording
 from tests.llm_service.parallel.test_replays import DBO, DP, EPLB, EVERYTHING
 from tests.paths import KIMI
 
@@ -52,8 +56,43 @@ def test_every_way_of_dispatch_reports_the_same_choices():
         assert chosen == whole[0] and num_halved > len(chosen) / 2
 
 
+@pytest.mark.usefixtures("reports_absent_goldens")
+def test_the_text_goldens_hold_with_every_flag():
+    seen = groups.on_every_golden(EVERYTHING, serve, only=list(TEXT_GOLDENS), enforce_eager=True)
+    assert all(chosen and num_halved for chosen, num_halved in seen.values())
+
+
+def test_every_flag_holds_in_a_pipeline():
+    assert groups.on_every_golden(replace(EVERYTHING, pp=2), serve, only=["kimi"])["kimi"][1]
+
+
+def crowd_one_rank(ranks):
+    """Every request goes to the first rank, whose graphs hold four."""
+    lanes._LEAST_ROOM = 1
+    recording.install(pytest.MonkeyPatch())
+    (golden,) = groups.every_golden(["kimi"])
+    engine = engines.start(golden.folder, ranks, **groups.SMALL | asdict(ranks.layout))
+    if ranks.control.rank:
+        return engine.executor.follow()
+    engine.scheduler.caches[1:] = []
+    submits = [msgspec.structs.replace(golden.submits[0], request_id=str(index)) for index in range(5)]
+    replays = []
+    for count in (5, 4):
+        before = recording.Recorder.num_replays
+        answers = engines.run(engine, submits[:count], golden.embeddings)
+        assert [answer.token_ids for answer in answers] == golden.expected[:1] * count
+        replays.append(recording.Recorder.num_replays - before)
+    engine.executor.announce("stop")
+    return replays
+
+
+def test_a_rank_with_far_more_than_its_share_runs_without_a_graph():
+    crowded, fitting = groups.on_ranks(ParallelLayout(tp=4, dp_attention=True), crowd_one_rank, device="cpu")[0]
+    assert crowded < fitting - 2
+
+
 def test_halves_carry_recurrent_state_and_rotary_positions(reference):
-    names = ["minimax-text-01-tiny", "qwen3.5-tiny", "qwen3-vl-tiny"]
+    names = ["qwen3.5-tiny", "qwen3-vl-tiny"]
     seen = groups.on_every_golden(ParallelLayout(**DP, **DBO), serve, only=names, enforce_eager=True)
     assert all(seen[name][1] for name in names)
 
