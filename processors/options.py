@@ -11,7 +11,7 @@ from protocol.errors import SetupError
 from protocol.units import MediaError
 
 MAX_FPS = 1000  # which takes every frame
-ALL_FRAMES = -1
+UNCOUNTED = -1  # as in vLLM, whose model then samples frames by its own rule
 
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Alpha = Literal["white", "discard"] | tuple[Level, Level, Level]  # or the RGB colour that transparency is laid on
@@ -64,7 +64,7 @@ class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_pixels: int | None = None
     use_audio_in_video: bool | None = None
     alpha: Alpha = "white"
-    num_frames: int | None = None  # that many, evenly spread, or ALL_FRAMES
+    num_frames: int | None = None  # that many, evenly spread, or UNCOUNTED
     do_sample_frames: bool | None = None  # False takes every frame
 
     def check(self, limits: MediaLimits) -> None:
@@ -74,7 +74,7 @@ class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             "min_pixels": limits.max_image_pixels,
             "max_pixels": 1 << 40,
         }
-        if self.num_frames != ALL_FRAMES:
+        if self.num_frames != UNCOUNTED:
             ceilings["num_frames"] = limits.max_video_frames
         for name, ceiling in ceilings.items():
             value = getattr(self, name)
@@ -83,9 +83,9 @@ class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def as_rate(self, limits: MediaLimits) -> "MediaOptions":
         """The same choice of frames in terms of `fps` and `max_frames`, by which every family samples."""
-        if self.num_frames is None and self.do_sample_frames is not False:
-            return self
         most = self.max_frames or limits.max_video_frames
-        if self.num_frames not in (None, ALL_FRAMES):
+        if self.num_frames and self.num_frames != UNCOUNTED:
             most = min(most, self.num_frames)
+        elif self.do_sample_frames is not False:
+            return self
         return msgspec.structs.replace(self, fps=self.fps or MAX_FPS, max_frames=most)

@@ -10,7 +10,7 @@ from processors.options import Alpha
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Uuid = Annotated[str, Meta(max_length=1024)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1000)]
-FrameCount = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is all
+FrameCount = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 leaves it to the sampling
 
 
 class Link(Struct, forbid_unknown_fields=True):

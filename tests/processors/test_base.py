@@ -89,7 +89,7 @@ def test_frame_options_change_the_frames(family):
 def test_a_number_of_frames_can_be_asked_for(family):
     processor = make_processor(family)
     video = make_video("mp4", "mpeg4", count=20)
-    for options, expected in (({"num_frames": 6}, 6), ({"num_frames": -1}, 20), ({"do_sample_frames": False}, 20)):
+    for options, expected in (({"num_frames": 6}, 6), ({"do_sample_frames": False}, 20)):
         loaded = load_all(processor, plan(processor, "video", video, **options))
         assert sum(len(pixels.frames) for pixels in loaded) == expected
 

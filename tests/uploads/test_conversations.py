@@ -82,7 +82,9 @@ def test_a_streamed_call_is_held_to_its_schema_and_can_be_answered(chat):
     messages = [{"role": "user", "content": "Look."}]
     fields = {"tools": [tool], "reasoning_effort": "none", "temperature": 0}
     choices = [chunk.choices[0] for chunk in chat(messages, tool_choice=tool, max_tokens=200, stream=True, **fields)]
-    (call,) = [call for choice in choices for call in choice.delta.tool_calls or ()]
+    call, *rest = [call for choice in choices for call in choice.delta.tool_calls or ()]
+    assert all(piece.index == call.index and not piece.id for piece in rest)  # one call, whose arguments come in pieces
+    call.function.arguments += "".join(piece.function.arguments for piece in rest)
     assert (choices[-1].finish_reason, call.function.name) == ("tool_calls", "look")
     assert json.loads(call.function.arguments) in ({"side": "left"}, {"side": "right"})
     messages += [
