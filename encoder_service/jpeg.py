@@ -19,15 +19,20 @@ from processors.options import MediaLimits
 log = logging.getLogger(__name__)
 
 # Pillow is as quick below these pixels. Above them, nvJPEG's buffers, which it never frees, would grow too large.
-_LEAST_PIXELS, _MOST_PIXELS = 1 << 18, 1 << 24
+_LEAST_PIXELS = 1 << 18
+_MOST_PIXELS = 1 << 24
 _FLIPS = {2: [1], 3: [0, 1], 4: [0], 6: [1], 7: [0, 1], 8: [0]}  # by EXIF orientation; from 5 on, after a transpose
 
 
 class GpuJpegs:
     def __init__(self, decode: Callable[..., Tensor], reader: torch.cuda.Stream, limits: MediaLimits) -> None:
         """`reader` is the stream on which the towers work."""
-        self._decode, self._reader, self._device, self._limits = decode, reader, reader.device, limits
-        self._stream, self._lock = torch.cuda.Stream(reader.device), threading.Lock()
+        self._decode = decode
+        self._reader = reader
+        self._device = reader.device
+        self._limits = limits
+        self._stream = torch.cuda.Stream(reader.device)
+        self._lock = threading.Lock()
 
     @classmethod
     def start(cls, reader: torch.cuda.Stream, limits: MediaLimits) -> "GpuJpegs | None":

@@ -13,14 +13,16 @@ from processors.options import MediaLimits
 log = logging.getLogger(__name__)
 
 _NUM_DECODERS = 8  # at work, and as many idle, each with its frames in the GPU's memory
-_LEAST_PIXELS, _MOST_PIXELS = 1 << 17, 1 << 22
+_LEAST_PIXELS = 1 << 17
+_MOST_PIXELS = 1 << 22
 
 
 class GpuVideo:
     """FFmpeg copies each frame on the default CUDA stream, so the towers must work on another."""
 
     def __init__(self, device: torch.device, limits: MediaLimits) -> None:
-        self._device, self._limits = device, limits
+        self._device = device
+        self._limits = limits
         self._free = threading.Semaphore(_NUM_DECODERS)
         self._idle: list[tuple[Track, av.VideoCodecContext]] = []  # kept, because opening one waits for the GPU
         self._lock = threading.Lock()
@@ -40,7 +42,9 @@ class GpuVideo:
             self._free.release()
 
     def _decode(self, track: Track, run: Run) -> list[av.VideoFrame] | None:
-        decoder, wanted, frames = self._take(track), set(run.wanted), []
+        decoder = self._take(track)
+        wanted = set(run.wanted)
+        frames = []
         for frame in decode_packets(decoder, track, run):
             if frame.is_corrupt or (frame.width, frame.height) != track.coded_size:
                 return None

@@ -32,7 +32,9 @@ def take_fingerprint(
     if transcribes:
         speech = checkpoint.options.speech_to_text
         config = Path(speech).expanduser() / "config.json"
-        preprocessing += f", speech {_digest(config.read_text()) if config.is_file() else speech}"
+        if config.is_file():
+            speech = _digest(config.read_text())
+        preprocessing += f", speech {speech}"
     return Fingerprint(model, dtype, preprocessing)
 
 

@@ -17,7 +17,9 @@ class Convolution:
         """`shape` is (outputs, inputs, kernel)."""
         matrix = Matrix("plain", weights.read("weight", shape).flatten(1))
         self.linear = Linear(matrix, weights.read("bias", shape[:1]) if bias else None)
-        self.kernel, self.stride, self.padding = shape[2], stride, padding
+        self.kernel = shape[2]
+        self.stride = stride
+        self.padding = padding
 
     def __call__(self, x: Tensor) -> Tensor:
         padded = F.pad(x, (0, 0, self.padding, self.padding))

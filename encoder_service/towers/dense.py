@@ -47,7 +47,9 @@ class Fp8Norm:
 
 
 def dense(x: Rows, layer: Linear, activation: Activation | None = None) -> Tensor:
-    weight, scales, bias = layer.matrix.data, layer.matrix.scale, layer.bias
+    weight = layer.matrix.data
+    scales = layer.matrix.scale
+    bias = layer.bias
     if scales is not None:
         assert activation in (None, silu_gate)
         rows = x if isinstance(x, Fp8Rows) else quantise_rows(x)

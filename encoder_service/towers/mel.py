@@ -19,7 +19,8 @@ def mel_filters(rate: int, num_points: int, num_bands: int, low: float, high: fl
 
 class Mel:
     def __init__(self, device: torch.device, num_points: int, hop: int, window: int, filters: np.ndarray) -> None:
-        self.hop, self.num_points = hop, num_points
+        self.hop = hop
+        self.num_points = num_points
         self.filters = torch.from_numpy(filters).to(device)
         self.window = torch.hann_window(window, device=device)
 

@@ -28,11 +28,16 @@ _RMS_EPS = 1e-6
 
 class MimoAudio:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        config, sound = checkpoint.config["audio_config"], checkpoint.config["processor_config"]
-        self.device, self.max_frames, self.stride = device, config["audio_segment_size"], sound["audio_stride_size"]
+        config = checkpoint.config["audio_config"]
+        sound = checkpoint.config["processor_config"]
+        self.device = device
+        self.max_frames = config["audio_segment_size"]
+        self.stride = sound["audio_stride_size"]
         self.max_cost = -(-self.max_frames // self.stride)
-        rate, points = sound["audio_sampling_rate"], sound["audio_nfft"]
-        low, high = sound["audio_fmin"], sound["audio_fmax"] or rate / 2
+        rate = sound["audio_sampling_rate"]
+        points = sound["audio_nfft"]
+        low = sound["audio_fmin"]
+        high = sound["audio_fmax"] or rate / 2
         filters = mel_filters(rate, points, sound["audio_n_mels"], low, high, slaney=False)
         self.mel = Mel(device, points, sound["audio_hop_length"], sound["audio_window_size"], filters)
         with open_weights(checkpoint, device, dtype, owns=r"encoder\.", folder="audio_tokenizer/") as weights:
@@ -59,8 +64,12 @@ class MimoAudio:
 
 class AudioTokenizer:
     def __init__(self, weights: Weights, config: Config) -> None:
-        width, kernel, num_heads = config["d_model"], config["kernel_size"], config["encoder_attention_heads"]
-        self.dtype, skip, self.pool = weights.dtype, config["encoder_skip_layer_id"], config["avg_pooler"]
+        width = config["d_model"]
+        kernel = config["kernel_size"]
+        num_heads = config["encoder_attention_heads"]
+        self.dtype = weights.dtype
+        skip = config["encoder_skip_layer_id"]
+        self.pool = config["avg_pooler"]
         self.conv1 = Convolution(weights / "conv1", (width, config["n_mels"], kernel), 1, 1)
         self.conv2 = Convolution(weights / "conv2", (width, width, kernel), config["stride_size"], 1)
         self.frequencies = frequencies(width // num_heads, config["rope_theta"], weights.device)
@@ -68,7 +77,8 @@ class AudioTokenizer:
             read_block(weights / "layers" / i, width, config["encoder_ffn_dim"], num_heads, *_reach(config, i))
             for i in range(config["encoder_layers"])
         ]
-        self.early, self.late = Stack(blocks[:skip], weights.device), Stack(blocks[skip:], weights.device)
+        self.early = Stack(blocks[:skip], weights.device)
+        self.late = Stack(blocks[skip:], weights.device)
         self.norm = LayerNorm(weights / "layer_norm", width, _LAYER_NORM_EPS)
         self.down = Convolution(weights / "down_sample_layer.0", (width, width, self.pool), self.pool, 0, bias=False)
         self.down_norm = LayerNorm(weights / "down_sample_norm", width, _LAYER_NORM_EPS)
@@ -86,7 +96,8 @@ class AudioTokenizer:
         for mel, padded in zip(mels, padded_endings, strict=True):
             x = F.gelu(self.conv1(F.pad(mel, (0, 0, 0, int(padded))).to(self.dtype)))
             segments.append(F.gelu(self.conv2(x))[: -(-len(mel) // self.conv2.stride)])
-        x, lengths = torch.cat(segments), [len(segment) for segment in segments]
+        x = torch.cat(segments)
+        lengths = [len(segment) for segment in segments]
         packing = Packing.of(lengths, x.device)
         angles = turns(upload(np.concatenate([np.arange(length) for length in lengths]), x.device), self.frequencies)
         early = self.early(x, packing, angles).clone()
@@ -104,7 +115,8 @@ class AudioTokenizer:
         return self._quantise(features.new_empty(len(features), len(self.codebooks), dtype=torch.int64), features)
 
     def _write_codes(self, out: Tensor, features: Tensor) -> None:
-        residual, codes = features.float(), []
+        residual = features.float()
+        codes = []
         for codebook, squares in zip(self.codebooks, self.squares, strict=True):
             codes.append(torch.addmm(squares, residual, codebook.T, alpha=-2).argmin(1))
             residual = residual - codebook[codes[-1]]
@@ -123,7 +135,9 @@ class AudioEncoder:
     """Turns each group of a few code rows into one token, with attention inside the group only."""
 
     def __init__(self, weights: Weights, config: Config) -> None:
-        width, num_channels, self.group = config["input_local_dim"], config["audio_channels"], config["group_size"]
+        width = config["input_local_dim"]
+        num_channels = config["audio_channels"]
+        self.group = config["group_size"]
         sizes = [int(size) for size in str(config["speech_vocab_size"]).split("-")]
         sizes = sizes * num_channels if len(sizes) == 1 else sizes
         self.table = torch.cat([weights.read(f"speech_embeddings.{i}.weight", [n, width]) for i, n in enumerate(sizes)])
@@ -134,7 +148,8 @@ class AudioEncoder:
         rates = frequencies(config["input_local_head_dim"], config["rope_theta"], weights.device)
         self.turns = turns(torch.arange(self.group, device=weights.device), rates)
         self._run = Graphed(self._run_blocks)
-        projection, joined = weights / "audio_encoder.projection.mlp", width * self.group
+        projection = weights / "audio_encoder.projection.mlp"
+        joined = width * self.group
         self.projector = Mlp.read_projector(projection, joined, 4 * joined, config["out_hidden_size"], bias=False)
 
     def __call__(self, segments: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -152,9 +167,11 @@ class AudioEncoder:
 
 
 def _local_block(weights: Weights, config: Config) -> Block:
-    width, num_heads = config["input_local_dim"], config["input_local_attn_heads"]
+    width = config["input_local_dim"]
+    num_heads = config["input_local_attn_heads"]
     inner = num_heads * config["input_local_head_dim"]
-    qkv, out = read_qkv(weights / "self_attn", inner, width), Linear.read(weights / "self_attn.o_proj", width, inner)
+    qkv = read_qkv(weights / "self_attn", inner, width)
+    out = Linear.read(weights / "self_attn.o_proj", width, inner)
     return Block(
         RmsNorm(weights / "input_layernorm", width, _RMS_EPS),
         # The reach behind is the whole group. Stating it gets the kernel's small tiles.

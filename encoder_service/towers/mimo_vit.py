@@ -28,12 +28,16 @@ _COLUMN_ORDER = 1  # in `vit_window_attn_types`
 class MimoVit:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         config = {"qk_channels": 64} | checkpoint.config["vision_config"]
-        width, size, depth = config["hidden_size"], config["patch_size"], config["temporal_patch_size"]
-        cell, limits = config["spatial_merge_size"], checkpoint.config["processor_config"]
+        width = config["hidden_size"]
+        size = config["patch_size"]
+        depth = config["temporal_patch_size"]
+        cell = config["spatial_merge_size"]
+        limits = checkpoint.config["processor_config"]
         self.max_cost = max(limits["image_max_pixels"], limits["video_max_pixels"]) // size**2
         self.frequencies = frequencies(config["qk_channels"] // 2, _THETA, device)
         with open_weights(checkpoint, device, dtype, owns=r"visual\.") as weights:
-            tower, settings = weights / "visual", checkpoint.json("preprocessor_config.json")
+            tower = weights / "visual"
+            settings = checkpoint.json("preprocessor_config.json")
             self.patcher = Patcher(weights, settings, size, cell, depth=depth, resize=True)
             kernel = tower.read("patch_embed.proj.weight", [width, 3, depth, size, size])
             self.embed = Linear(Matrix("plain", kernel.transpose(1, 2).flatten(1)))
@@ -50,7 +54,8 @@ class MimoVit:
 
     def __call__(self, batch: Sequence[Pixels]) -> Sequence[Tensor]:
         grids = [self.patcher.grid(pixels)[1:] for pixels in batch]
-        lengths, cell = [rows * columns for rows, columns in grids], self.patcher.cell
+        lengths = [rows * columns for rows, columns in grids]
+        cell = self.patcher.cell
         x = self.embed(self.patcher(batch))
 
         coordinates = np.concatenate([self.patcher.coordinates(*grid) for grid in grids])
@@ -67,7 +72,9 @@ class MimoVit:
 
 
 def _block(weights: Weights, config: Config, index: int) -> Block:
-    width, num_heads, head_size = config["hidden_size"], config["num_heads"], config["qk_channels"]
+    width = config["hidden_size"]
+    num_heads = config["num_heads"]
+    head_size = config["qk_channels"]
     qkv = Linear.read(
         weights / "attn.qkv", (num_heads + 2 * config["num_key_value_heads"]) * head_size, width, bias=True
     )
@@ -75,7 +82,8 @@ def _block(weights: Weights, config: Config, index: int) -> Block:
     if index in config["fullatt_block_indexes"]:
         attention = Attention(qkv, out, num_heads)
     else:
-        window, reordered = config["visual_token_window_size"], config["vit_window_attn_types"][index] == _COLUMN_ORDER
+        window = config["visual_token_window_size"]
+        reordered = config["vit_window_attn_types"][index] == _COLUMN_ORDER
         sinks = weights.read("attn.sinks", [num_heads], dtype=torch.float32) if config.get("use_sink") else None
         attention = Attention(qkv, out, num_heads, window, window, sinks, reordered)
     mlp = Mlp.read_gated(weights / "mlp", width, config["intermediate_size"], bias=True)

@@ -29,7 +29,9 @@ class MoonVit:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         config = checkpoint.config["vision_config"]
         settings = media_settings(checkpoint)
-        width, size, cell = config["vt_hidden_size"], config["patch_size"], config["merge_kernel_size"][0]
+        width = config["vt_hidden_size"]
+        size = config["patch_size"]
+        cell = config["merge_kernel_size"][0]
         max_frames = settings["temporal_merge_kernel_size"]
         # Padding to whole cells can take a thin frame well past its budget.
         self.max_cost = max(settings["in_patch_limit"], max_frames * settings["in_patch_limit_each_frame"]) * 4 // 3
@@ -37,7 +39,8 @@ class MoonVit:
         cos, sin = turns(torch.arange(max_frames, device=device), frequencies(width, _THETA, device)).chunk(2, 1)
         self.times = torch.cat((sin, cos), 1)
         with open_weights(checkpoint, device, dtype, owns=r"(vision_tower|mm_projector)\.") as weights:
-            tower, projector = weights / "vision_tower", weights / "mm_projector"
+            tower = weights / "vision_tower"
+            projector = weights / "mm_projector"
             self.patcher = Patcher(weights, settings, size, cell)
             self.embed = read_projection(tower / "patch_embed.proj", width, size)
             shape = config["init_pos_emb_height"], config["init_pos_emb_width"], width
@@ -56,7 +59,8 @@ class MoonVit:
         return self.patcher.blank(cost)
 
     def __call__(self, batch: Sequence[Pixels]) -> Sequence[Tensor]:
-        grids, merged = [self.patcher.grid(pixels) for pixels in batch], self.patcher.cell**2
+        grids = [self.patcher.grid(pixels) for pixels in batch]
+        merged = self.patcher.cell**2
         lengths = [frames * rows * columns for frames, rows, columns in grids]
         x = self.embed(self.patcher(batch))
         for unit, (frames, rows, columns) in zip(x.split(lengths), grids, strict=True):
@@ -86,7 +90,8 @@ class MoonVit:
 
 
 def _block(weights: Weights, config: Config) -> Block:
-    width, num_heads = config["vt_hidden_size"], config["vt_num_attention_heads"]
+    width = config["vt_hidden_size"]
+    num_heads = config["vt_num_attention_heads"]
     # Stored for a rotary that turns neighbours. Listing each head's even channels first, in queries and keys alike,
     # gives the same scores with the rotary that turns halves.
     rows = torch.arange(2 * width).view(2 * num_heads, -1, 2).mT.flatten()

@@ -22,8 +22,12 @@ class Patcher:
     def __init__(
         self, weights: Weights, settings: Config, size: int, cell: int, *, depth: int = 1, resize: bool = False
     ) -> None:
-        self.size, self.cell, self.depth, self.resize = size, cell, depth, resize
-        self.device, self.dtype = weights.device, weights.dtype
+        self.size = size
+        self.cell = cell
+        self.depth = depth
+        self.resize = resize
+        self.device = weights.device
+        self.dtype = weights.dtype
         self.mean_std = torch.tensor([settings["image_mean"], settings["image_std"]], device=self.device)
 
     def grid(self, pixels: Pixels) -> tuple[int, int, int]:
@@ -53,7 +57,8 @@ class Patcher:
             if self.depth == 1:
                 out = out.view(len(frames), -1, out.shape[-1])
             else:
-                frames, out = frames.expand(self.depth, -1, -1, -1), out.transpose(0, 1)
+                frames = frames.expand(self.depth, -1, -1, -1)
+                out = out.transpose(0, 1)
             patchify(frames, out, self.mean_std, pixels.height, pixels.width, self.size, self.cell, self.resize)
         return patches.flatten(1)
 

@@ -37,7 +37,9 @@ class Siglip:
             raise SetupError(
                 f"vision_config.hidden_act is {config['hidden_act']}; only gelu_pytorch_tanh is supported."
             )
-        width, size, cell = config["hidden_size"], config["patch_size"], checkpoint.config.get("scale_factor", 2)
+        width = config["hidden_size"]
+        size = config["patch_size"]
+        cell = checkpoint.config.get("scale_factor", 2)
         side = config["image_size"] // size
         self.max_cost = side * side
         with open_weights(checkpoint, device, dtype, owns=r"model\.(vision_model|connector)\.") as weights:
@@ -63,7 +65,8 @@ class Siglip:
 
 
 def _block(weights: Weights, config: Config) -> Block:
-    width, eps = config["hidden_size"], config["layer_norm_eps"]
+    width = config["hidden_size"]
+    eps = config["layer_norm_eps"]
     qkv = read_qkv(weights / "self_attn", width, width)
     out = Linear.read(weights / "self_attn.out_proj", width, width, bias=True)
     return Block(

@@ -52,7 +52,8 @@ class _Cache:
 class _DecoderLayer:
     def __init__(self, weights: Weights, width: int, inner: int, num_heads: int) -> None:
         self.block = read_block(weights, width, inner, num_heads)
-        self.num_heads, self.head_size = num_heads, width // num_heads
+        self.num_heads = num_heads
+        self.head_size = width // num_heads
         cross = weights / "encoder_attn"
         self.norm = LayerNorm(weights / "encoder_attn_layer_norm", width, _EPS)
         self.q, self.out = (Linear.read(cross / name, width, width, bias=True) for name in ("q_proj", "out_proj"))
@@ -83,7 +84,8 @@ def _attend(q: Tensor, kv: Tensor) -> Tensor:
 
 class Whisper:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        config, sound = checkpoint.config, checkpoint.json("preprocessor_config.json")
+        config = checkpoint.config
+        sound = checkpoint.json("preprocessor_config.json")
         if config.get("model_type") != "whisper":
             raise SetupError(f"--speech-to-text needs a Whisper model, and {checkpoint.name} is not one.")
         self.generation = config | checkpoint.json("generation_config.json", optional=True)
@@ -92,11 +94,14 @@ class Whisper:
         self.no_timestamps = self.tokenizer.get_vocab()["<|notimestamps|>"]
         self.rate: int = sound["sampling_rate"]
         self.num_samples = sound["chunk_length"] * self.rate
-        width, bands, points = config["d_model"], config["num_mel_bins"], sound["n_fft"]
+        width = config["d_model"]
+        bands = config["num_mel_bins"]
+        points = sound["n_fft"]
         filters = mel_filters(sound["sampling_rate"], points, bands, 0, sound["sampling_rate"] / 2, slaney=True)
         self.mel = Mel(device, points, sound["hop_length"], points, filters)
         with open_weights(checkpoint, device, dtype) as weights:
-            encoder, decoder = weights / "model.encoder", weights / "model.decoder"
+            encoder = weights / "model.encoder"
+            decoder = weights / "model.decoder"
             self.conv1 = Convolution(encoder / "conv1", (width, bands, 3), 1, 1)
             self.conv2 = Convolution(encoder / "conv2", (width, width, 3), 2, 1)
             self.sound_positions = encoder.read("embed_positions.weight", [config["max_source_positions"], width])

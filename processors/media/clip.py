@@ -94,7 +94,8 @@ class ClipReader:
             return self._passed.pop(time)
         if self._current and self._current[0] == time:
             return self._current[1]
-        current, self._current = self._current, None  # after an error, the next read starts afresh
+        current = self._current
+        self._current = None  # after an error, the next read starts afresh
         if current is None or time < current[0]:
             self._frames = _decode_clip(self._clip, time, self._limits, self._accelerator)
         for position, frame in self._frames:
@@ -115,12 +116,14 @@ class ClipReader:
         shares = (frame.width / track.coded_size[0], frame.height / track.coded_size[1])
         fills = [share / max(shares) if min(shares) < 0.95 * max(shares) else 1 for share in shares]
         size = [max(1, round(length * fill)) for length, fill in zip(track.size, fills, strict=True)]
-        rgb = reformatter.reformat(frame, size[0], size[1], "rgba" if transparent else "rgb24", threads=1).to_ndarray()
+        pixel_format = "rgba" if transparent else "rgb24"
+        rgb = reformatter.reformat(frame, width=size[0], height=size[1], format=pixel_format, threads=1).to_ndarray()
         is_upright = track.orientation == 1 and tuple(size) == track.size
         if is_upright and not transparent and is_standard(track.primaries, track.transfer):
             return rgb  # Pillow would copy it several times, holding the GIL
         image = to_rgb(to_standard(Image.fromarray(rgb), track.primaries, track.transfer), alpha)
-        image = image if image.size == track.size else ImageOps.pad(image, track.size)
+        if image.size != track.size:
+            image = ImageOps.pad(image, track.size)
         return np.asarray(turn_upright(image, track.orientation))
 
 
@@ -146,7 +149,10 @@ def _decode_clip(
             # Some packets show nothing new (hidden references, second fields, damage), and leave the last on screen.
             while pending and frame.pts is not None and pending[0] <= frame.pts:
                 time = pending.popleft()
-                yield time, frame if time == frame.pts or is_first or shown is None else shown
+                if time == frame.pts or is_first or shown is None:
+                    yield time, frame
+                else:
+                    yield time, shown
             shown = frame
             is_first = False
         while pending and shown is not None:
@@ -174,7 +180,8 @@ def open_decoder(track: Track, limits: MediaLimits, hardware: HWAccel | None = N
     decoder.width, decoder.height = track.coded_size
     decoder.reorder_depth = track.reorder_depth
     if hardware is None:
-        decoder.pix_fmt, decoder.bits_per_coded_sample = track.pixel_format, track.bits_per_pixel
+        decoder.pix_fmt = track.pixel_format
+        decoder.bits_per_coded_sample = track.bits_per_pixel
     if track.tag:
         decoder.codec_tag = track.tag
     decoder.thread_count = 1  # units are decoded side by side

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-PQ, HLG = 16, 18  # transfer functions
+# Transfer functions.
+PQ = 16
+HLG = 18
 TO_SRGB = {  # by primaries, in linear light
     9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],  # BT.2020
     12: [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],  # Display P3
@@ -34,7 +36,12 @@ def to_standard(image: Image.Image, primaries: int, transfer: int) -> Image.Imag
     """`image` is RGB or RGBA."""
     if is_standard(primaries, transfer):
         return image
-    return image.filter(_table(primaries if primaries in TO_SRGB else 0, transfer if transfer in (PQ, HLG) else 0))
+    # Codes that change nothing share a table.
+    if primaries not in TO_SRGB:
+        primaries = 0
+    if transfer not in (PQ, HLG):
+        transfer = 0
+    return image.filter(_table(primaries, transfer))
 
 
 @cache

@@ -79,8 +79,10 @@ def read_packets(container: InputContainer, stream: Stream) -> Iterator[av.Packe
 def packet_contents(packet: av.Packet, data: bytes) -> memoryview:
     """Where the file holds a packet in one piece, a view of that: most packets of a long video are never needed."""
     position = packet.pos or 0
-    start = next((at for at in range(position, position + 9) if data.startswith(packet, at)), None)
-    return memoryview(bytes(packet)) if start is None else memoryview(data)[start : start + packet.size]
+    for start in range(position, position + 9):
+        if data.startswith(packet, start):
+            return memoryview(data)[start : start + packet.size]
+    return memoryview(bytes(packet))
 
 
 def make_packet(data: memoryview, time: int) -> av.Packet:

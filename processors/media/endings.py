@@ -106,7 +106,9 @@ def _has_short_page(data: bytes) -> bool:
 
 def _has_short_frames(data: bytes) -> bool:
     """Most encoders put the counts of frames and of bytes into the first frame, which follows any ID3 tag."""
-    start = 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(data[6:10])) if data.startswith(b"ID3") else 0
+    start = 0
+    if data.startswith(b"ID3"):
+        start = 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(data[6:10]))
     counts = re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", data[start : start + 64], re.DOTALL)
     return counts is not None and int.from_bytes(counts[1], "big") > 1.02 * len(data) + SLACK
 

@@ -103,12 +103,14 @@ def to_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
         image = _to_eight_bits(image)
     opacity = None
     if image.has_transparency_data:
-        grey = image.mode in ("L", "LA")
-        image = image.convert("LA" if grey else "RGBA")
+        opaque_mode = "L" if image.mode in ("L", "LA") else "RGB"
+        image = image.convert(f"{opaque_mode}A")
         opacity = image.getchannel("A")
-        image = image.convert("L" if grey else "RGB")
+        image = image.convert(opaque_mode)
     if profile:
-        image = _to_srgb(image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB"), profile)
+        if image.mode not in ("RGB", "L", "CMYK"):
+            image = image.convert("RGB")
+        image = _to_srgb(image, profile)
     if image.mode != "RGB":
         image = image.convert("RGB")
     if codes and not profile:

@@ -26,7 +26,8 @@ def find_kind(data: bytes) -> Kind:
         return "video"
     try:
         with open_file(data) as image:
-            return "video" if image.format == "GIF" and getattr(image, "is_animated", False) else "image"
+            is_moving = image.format == "GIF" and getattr(image, "is_animated", False)
+            return "video" if is_moving else "image"
     except MediaError as error:
         unknown = UNKNOWN if str(error) == NOT_AN_IMAGE else str(error)
     except Exception:  # Pillow knew the format, and its readers raise many kinds of error on damaged files

@@ -119,12 +119,15 @@ class PromptBuilder:
         # Runs of text become one part, because some templates read only the first.
         parts: list[Message] = []
         for kind, group in groupby(map(self._part, parts_of(message)), key=lambda part: part["type"]):
-            run = list(group)
-            parts += [{"type": kind, "text": "".join(part["text"] for part in run)}] if kind == "text" else run
+            if kind == "text":
+                parts.append({"type": kind, "text": "".join(part["text"] for part in group)})
+            else:
+                parts += group
         if turn["role"] == "tool" and "name" in turn:  # MiniMax-M1 looks for it in the parts
             parts = [part | {"name": turn["name"]} for part in parts]
-        as_string = self._takes_strings and len(parts) == 1 and parts[0]["type"] == "text"
-        return turn | {"content": parts[0]["text"] if as_string else parts}
+        if self._takes_strings and len(parts) == 1 and parts[0]["type"] == "text":
+            return turn | {"content": parts[0]["text"]}
+        return turn | {"content": parts}
 
     def _part(self, part: Message) -> Message:
         if part["type"] == "text":
@@ -132,14 +135,18 @@ class PromptBuilder:
         if part["type"] == "markup":
             return part | {"type": "text"}
         modality = PART_MODALITIES[part["type"]]
-        return {"type": modality} if modality in self._written else {"type": "text", "text": self._markers[modality]}
+        if modality in self._written:
+            return {"type": modality}
+        return {"type": "text", "text": self._markers[modality]}
 
 
 def media_parts(messages: Sequence[Message]) -> Iterator[tuple[str, Modality, Message]]:
     """Each media part in prompt order, with its name for error messages."""
     for i, message in enumerate(messages):
         content = message.get("content")
-        for j, part in enumerate(content if isinstance(content, list) else ()):
+        if not isinstance(content, list):
+            continue
+        for j, part in enumerate(content):
             if part["type"] != "text":
                 yield f"messages[{i}].content[{j}]", PART_MODALITIES[part["type"]], part
 

@@ -34,12 +34,15 @@ _WORD_END = re.compile(r'[^\W_](?=[\s,.;"+，。])')
 # Kimi's checkpoints hold their split expression only in Python source, which is never run.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CLITIC = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _KIMI_SPLIT = (
     rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_KIMI_NUM_ADDED, _KIMI_PIECE, _KIMI_RUN = 256, 400_000, 25_000
+_KIMI_NUM_ADDED = 256
+_KIMI_PIECE = 400_000
+_KIMI_RUN = 25_000
 
 
 def any_of(strings: Iterable[str]) -> str:

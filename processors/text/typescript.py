@@ -29,7 +29,8 @@ class _Function:
         parameters = function.get("parameters") or {}
         self._definitions: Schema = {}
         self._recursive = False
-        argument, self.text = self._object(parameters, ""), ""
+        argument = self._object(parameters, "")
+        self.text = ""
         if self._recursive:
             self.text = f"interface parameters {self._object(parameters | {'additionalProperties': None}, '')}\n"
             argument = "parameters"
@@ -53,7 +54,8 @@ class _Function:
         if kind == "object":
             return self._object(schema, indent)
         if kind == "array":
-            item, inner = schema.get("items") or {}, indent + "  "
+            item = schema.get("items") or {}
+            inner = indent + "  "
             if notes := _notes(item, inner):
                 return f"Array<\n{notes}{inner}{self._type(item, inner)}\n{indent}>"
             return f"Array<{self._type(item, indent)}>"
@@ -61,7 +63,9 @@ class _Function:
 
     def _object(self, schema: Schema, indent: str) -> str:
         self._definitions |= schema.get("$defs") or {}
-        properties, required, inner = schema.get("properties", {}), set(schema.get("required", ())), indent + "  "
+        properties = schema.get("properties", {})
+        required = set(schema.get("required", ()))
+        inner = indent + "  "
         fields = []
         for name in sorted(properties, key=lambda name: (name not in required, name)):
             field = properties[name]
@@ -69,19 +73,31 @@ class _Function:
             if isinstance(field, dict) and (default := field.get("default")) is not None:
                 spelt = default if isinstance(default, bool) else json.dumps(default, ensure_ascii=False)
                 notes += f"{inner}// Default: {spelt}\n"
-            fields.append(f"{notes}{inner}{name}{'' if name in required else '?'}: {self._type(field, inner)}")
-        if (others := schema.get("additionalProperties")) is not None:
-            fields.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
-        return "{\n" + ",\n".join(fields) + f"\n{indent}}}" if fields else "{}"
+            label = name if name in required else f"{name}?"
+            fields.append(f"{notes}{inner}{label}: {self._type(field, inner)}")
+        others = schema.get("additionalProperties")
+        if others is False:
+            fields.append(f"{inner}[k: string]: never")
+        elif others is not None:
+            fields.append(f"{inner}[k: string]: {self._type(others, inner)}")
+        if not fields:
+            return "{}"
+        return "{\n" + ",\n".join(fields) + f"\n{indent}}}"
 
 
 def _notes(schema: Schema | bool, indent: str) -> str:
     if isinstance(schema, bool):
         return ""
-    simple = isinstance(schema.get("type"), str) and not schema.keys() & {"$ref", "anyOf", "enum"}
-    limits = [f"{key}: {schema[key]}" for key in (_LIMITS.get(schema["type"], ()) if simple else ()) if key in schema]
-    return _comment(schema.get("description"), indent) + (f"{indent}// {', '.join(limits)}\n" if limits else "")
+    notes = _comment(schema.get("description"), indent)
+    if not isinstance(schema.get("type"), str) or schema.keys() & {"$ref", "anyOf", "enum"}:
+        return notes
+    limits = [f"{key}: {schema[key]}" for key in _LIMITS.get(schema["type"], ()) if key in schema]
+    if limits:
+        notes += f"{indent}// {', '.join(limits)}\n"
+    return notes
 
 
 def _comment(text: str | None, indent: str) -> str:
-    return "".join(f"{indent}// {line}\n" if line else "\n" for line in text.split("\n")) if text else ""
+    if not text:
+        return ""
+    return "".join(f"{indent}// {line}\n" if line else "\n" for line in text.split("\n"))
