@@ -128,9 +128,13 @@ def rank_devices(device_name: str, count: int) -> list[torch.device]:
 
 def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
     """Joins as the rank that the environment names, in torchrun's variables."""
-    rank, size, num_local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
+    local_rank = int(os.environ["LOCAL_RANK"])
+    num_local = int(os.environ["LOCAL_WORLD_SIZE"])
     devices = rank_devices(device_name, num_local)
-    device, num_sharing = devices[int(os.environ["LOCAL_RANK"])], -(-num_local // len(set(devices)))
+    device = devices[local_rank]
+    num_sharing = -(-num_local // len(set(devices)))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if size == 1:
@@ -140,8 +144,7 @@ def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
         heartbeat.start()
     control = Group(rank, size)
     # NCCL refuses two ranks on one GPU, unless NCCL_HOSTID makes it take them for different hosts.
-    host = rank - int(os.environ["LOCAL_RANK"])
-    place = _Place(host, os.environ.get("NCCL_HOSTID"), device.index, num_sharing)
+    place = _Place(rank - local_rank, os.environ.get("NCCL_HOSTID"), device.index, num_sharing)
     places = Ranks(device, control=control).collect(place, _Place)
     num_nccl_places = len({(each.nccl_host or each.host, each.gpu) for each in places})
     fastest = "nccl" if device.type == "cuda" and num_nccl_places == size else "gloo"
@@ -151,7 +154,8 @@ def join(device_name: str, rendezvous: str, layout: ParallelLayout) -> Ranks:
         handle = dist.new_group(members, backend=backend) if len(members) > 1 else None
         return Group(sorted(members).index(rank), len(members), handle) if rank in members else None
 
-    tp, everyone = layout.tp, list(range(size))
+    tp = layout.tp
+    everyone = list(range(size))
     stages = [form(everyone[first : first + tp]) for first in range(0, size, tp)]
     edges = [form([source, source + tp]) for source in range(size - tp)]
     # The first stage takes a step's few results only after it has sent later steps, and NCCL needs one order on all.
