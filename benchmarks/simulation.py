@@ -3,7 +3,7 @@
 python -m benchmarks.simulation [goodput] [advice]
 
 No GPU is used. A step costs what one rank of --tp 8 was measured to, without its collectives, and a unit what its
-tower was. Decoding media and moving embeddings cost nothing.
+tower was. Decoding media and moving embeddings cost nothing, and steps are sized as with --max-token-gap-ms 0.
 """
 
 import argparse
@@ -28,25 +28,33 @@ _KIMI_DEPTH = 61 / 31  # its steps were timed with half of its layers
 KIMI_VIDEO = Costs(
     decode_ms={size: ms * _KIMI_DEPTH for size, ms in {1: 4.15, 32: 11.7, 128: 20.1}.items()},
     prefill_ms={size: ms * _KIMI_DEPTH for size, ms in {256: 42.4, 2048: 61.3, 8192: 164}.items()},
-    unit_rows=1024,  # four frames of 720p
-    unit_ms=128,
+    unit_rows=1075,  # four frames of 720p
+    unit_ms=127,
     row_bytes=14336,
 )
 ENCODER_COUNTS = (1, 2, 4)
 NUM_REQUESTS = 400
-GOOD_SHARE = 0.9
+MAX_BAD = NUM_REQUESTS // 10
 CONCURRENCY = 64
 
 
-async def good_share(costs: Costs, num_encoders: int, num_units: int, rate: float) -> float:
-    """Of Poisson arrivals, those within `epd bench`'s default limits."""
+async def is_sustained(costs: Costs, num_encoders: int, num_units: int, rate: float) -> bool:
+    """Whether enough of Poisson arrivals are within `epd bench`'s default limits."""
     rng = random.Random(0)
+    limits_ms = BenchOptions().limits_ms()
+    num_bad = 0
+
+    async def ask() -> None:
+        nonlocal num_bad
+        trace = await deployment.ask(num_units)
+        num_bad += not summarise([trace], limits_ms)["good"]
+
     async with Deployment(costs, num_encoders) as deployment, asyncio.TaskGroup() as tasks:
-        asking = []
         for _ in range(NUM_REQUESTS):
             await asyncio.sleep(rng.expovariate(rate))
-            asking.append(tasks.create_task(deployment.ask(num_units)))
-    return summarise([task.result() for task in asking], BenchOptions().limits_ms())["good"] / NUM_REQUESTS
+            if num_bad <= MAX_BAD:
+                tasks.create_task(ask())
+    return num_bad <= MAX_BAD
 
 
 def goodput(costs: Costs, num_encoders: int, num_units: int) -> float:
@@ -56,7 +64,7 @@ def goodput(costs: Costs, num_encoders: int, num_units: int) -> float:
     high = 1.25 * tokens_a_second / (num_units * costs.unit_rows)
     for _ in range(7):
         rate = (low + high) / 2
-        if run_virtually(good_share(costs, num_encoders, num_units, rate)) >= GOOD_SHARE:
+        if run_virtually(is_sustained(costs, num_encoders, num_units, rate)):
             low = rate
         else:
             high = rate
