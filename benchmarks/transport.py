@@ -100,7 +100,7 @@ def page_store(device: str) -> "tuple[PageStore, list[PageCopy]]":
 
 def export(store: "PageStore", copies: list[PageCopy]) -> list[memoryview]:
     whole, _ = store.read(PageCopy(pool=0, pages=[page for copy in copies for page in copy.pages], lane=0))
-    return store.bus.download(whole)()
+    return store.download(whole)()
 
 
 def exporting_engine(connection: socket.socket, device: str) -> None:

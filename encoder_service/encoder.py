@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from encoder_service.batcher import Batcher, Media, Outcome
 from encoder_service.cache import EmbeddingCache
@@ -21,6 +20,7 @@ from encoder_service.towers.base import Tower, load_towers, warm_up
 from encoder_service.towers.whisper import Whisper
 from modeling.cores import num_cores
 from modeling.device import choose_device, choose_dtype, dtype_name
+from modeling.host_bus import HostBus
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import DEFAULT_MODEL
 from processors.base import load_processor
@@ -28,7 +28,6 @@ from processors.inputs import Samples
 from processors.media.recipes import Sound
 from processors.options import MediaLimits
 from protocol.errors import SetupError, Unavailable
-from protocol.transport.memory import share
 from protocol.units import Encoded, MediaError, Unit
 
 log = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ class Encoder:
 
         on_gpu = self.device.type == "cuda"
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
-        self._downloads = torch.cuda.Stream(self.device) if on_gpu else None
+        self._bus = HostBus(self.device)
         self._jpegs: GpuJpegs | None = None
         self._sound_decoders: SoundDecoders | None = None
         num_decoding_cores = min(_MAX_DECODING_CORES, num_cores())
@@ -158,20 +157,12 @@ class Encoder:
 
     def _encode(self, units: list[Unit], media: list[Any]) -> list[Outcome]:
         """While one thread waits for its batch and hands it out, the other queues the next behind it on the GPU."""
-        stream = self._downloads
         with self._launch_lock, self._computing():
             if (name := units[0].tower) == "speech":
                 return [memoryview(text.encode()) for text in self._load_whisper()(media)]
-            results = self.towers[name](media)  # keeps the GPU's memory until the copies are made
-            copies = results
-            if stream is not None:
-                stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(stream):
-                    copies = [rows.to("cpu", non_blocking=True) for rows in results]
-                arrival = stream.record_event(torch.cuda.Event(blocking=True))
-        if stream is not None:
-            arrival.synchronize()
-        return [_outcome(unit, rows) for unit, rows in zip(units, copies, strict=True)]
+            results = self.towers[name](media)
+            wait = self._bus.download(results)
+        return [_outcome(unit, len(rows), data) for unit, rows, data in zip(units, results, wait(), strict=True)]
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -219,8 +210,7 @@ class Encoder:
             raise SetupError(f"{self.device} has too little free memory to run the towers. {advice}") from None
 
 
-def _outcome(unit: Unit, rows: Tensor) -> Outcome:
-    if len(rows) != unit.num_rows:
-        return MediaError(f"The media decoded to {len(rows)} embedding rows, but its header implied {unit.num_rows}.")
-    # The one copy: a view would keep pinned memory, or on a CPU the whole batch, alive.
-    return share(rows.flatten().view(torch.uint8).numpy().data)
+def _outcome(unit: Unit, num_rows: int, data: memoryview) -> Outcome:
+    if num_rows != unit.num_rows:
+        return MediaError(f"The media decoded to {num_rows} embedding rows, but its header implied {unit.num_rows}.")
+    return data

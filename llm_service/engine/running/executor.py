@@ -106,7 +106,7 @@ class Executor:
             runner.speculator.propose(step)
         sums: list[tuple[Tensor, Callable[[], object], _Fetch]] = []
         for copy in step.exports:
-            sums.append((*runner.pages.read(copy), runner.pages.bus.download))
+            sums.append((*runner.pages.read(copy), runner.pages.download))
         if step.census:
             counts = runner.count_expert_tokens()
             sums.append((counts, world.sum_later(counts), lambda total: Download([total]).wait))

@@ -12,20 +12,21 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from llm_service.engine.running.page_bus import PageBus
 from llm_service.engine.running.transfer import upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import PageCopy, StateCopy
 from llm_service.models.layers.state import PagedState, State
 from llm_service.parallel.ranks import Ranks
+from modeling.host_bus import HostBus
 
+_PIECE_BYTES = 8 << 20  # small enough that the hops between two engines overlap
 _MAX_MERGED_BYTES = 128 << 20
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class PageStore:
     def __init__(self, states: Sequence[State], shape: CacheShape, ranks: Ranks) -> None:
-        self.bus = PageBus(ranks.device)
+        self.bus = HostBus(ranks.device)
         self._ranks = ranks
         pools = list(shape.num_pages)
         # For each pool, and then the recurrent slots: (state, its tensor as bytes, the axis of its heads).
@@ -67,6 +68,10 @@ class PageStore:
             if ranks.dp_attention or ranks.tp.is_first_holder(state.num_heads):
                 own.copy_(cache[pages])
         return whole, ranks.world.sum_later(whole)
+
+    def download(self, whole: Tensor) -> Callable[[], list[memoryview]]:
+        """Of what `read` gave. The function that it returns waits for the bytes, in pieces of whole pages."""
+        return self.bus.download(whole.split(max(1, _PIECE_BYTES // max(1, whole.shape[1]))))
 
     def _blank(self, copy: PageCopy) -> Tensor:
         return torch.zeros(len(copy.pages), self.page_bytes[copy.pool], dtype=torch.uint8, device=self._ranks.device)

@@ -278,7 +278,7 @@ class Runner:
 
     def _splice(self, stream: Tensor, step: Step) -> Tensor | None:
         """Returns the step's DeepStack rows, if this stage has a use for them."""
-        spliced = splice_units(stream, step.spans, self.embeddings, self.model, self._ranks)
+        spliced = splice_units(stream, step.spans, self.embeddings, self.model, self._ranks, self.pages.bus)
         if self.speculator and spliced:
             self.speculator.media = spliced.places, spliced.embeddings
         return spliced.deepstack if spliced else None

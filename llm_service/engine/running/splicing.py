@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from llm_service.engine.running.transfer import upload, upload_bytes
+from llm_service.engine.running.transfer import upload
 from llm_service.models.decoder import Decoder
 from llm_service.parallel.ranks import Ranks
+from modeling.host_bus import HostBus
 from protocol.generation import Span
 
 
@@ -19,7 +20,7 @@ class Spliced(NamedTuple):
 
 
 def splice_units(
-    stream: Tensor, spans: list[Span], units: Mapping[bytes, memoryview], model: Decoder, ranks: Ranks
+    stream: Tensor, spans: list[Span], units: Mapping[bytes, memoryview], model: Decoder, ranks: Ranks, bus: HostBus
 ) -> Spliced | None:
     """Overwrites the placeholders in the first stage's `stream`. Only this step's rows leave rank 0, which has `units`.
 
@@ -33,7 +34,7 @@ def splice_units(
     if ranks.control.rank == 0:
         row_bytes = shape[1] * shape[2] * stream.element_size()
         pieces = [units[span.key][span.offset * row_bytes :][: span.count * row_bytes] for span in spans]
-        rows = upload_bytes(pieces, ranks.device).view(stream.dtype).view(shape)
+        rows = bus.upload(pieces).view(stream.dtype).view(shape)
     else:
         rows = stream.new_empty(shape)
 
