@@ -10,6 +10,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from llm_service.front.admission import Ledger
+from llm_service.front.heap import keep_heap_small
 from llm_service.hub.link import HubLink
 from llm_service.hub.messages import Launch, Line, Loaded, ToFront
 from llm_service.main import serve_http
@@ -47,4 +48,5 @@ async def _serve_as_one_of_several(launch: Launch, hub: HubLink, stage: Stage) -
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # until it serves, a Ctrl-C is the hub's to handle
     exit_on_sigterm()
+    keep_heap_small()
     sys.exit(asyncio.run(_serve(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]))))

@@ -19,6 +19,7 @@ from llm_service.front.encoders.options import PoolOptions
 from llm_service.front.encoders.pool import EncoderPool, Encoders
 from llm_service.front.encoders.spread import SpreadEncoder
 from llm_service.front.encoders.trial import DecodeTrial
+from llm_service.front.heap import keep_heap_small
 from llm_service.front.prefill.options import PrefillOptions
 from llm_service.front.prefill.pool import PrefillPool
 from llm_service.front.service import LanguageService
@@ -126,6 +127,7 @@ def run_stage(
 def run_backend(options: StageOptions, serve: Callable[[Backend], Awaitable[int]], drain_seconds: float) -> int:
     """As `run_stage`, but with no `LanguageService`."""
     exit_on_sigterm()
+    keep_heap_small()
     model = options.model
     checkpoint = Checkpoint(model)
     check_layout(checkpoint, options.engine)
