@@ -107,9 +107,11 @@ services:
     restart: unless-stopped
     stop_grace_period: ${EPD_DRAIN_TIMEOUT:-25}s10s
     entrypoint: [vllm-router]
-    # A chat's turns reach one replica if they carry one x-session-id header.
+    # consistent_hash follows the x-session-id header, and sends all chats without one to a single replica.
+    # A request is tried five times, so a dead replica must be dropped in fewer.
     command: >-
-      --host=0.0.0.0 --port=8000 --policy=consistent_hash
+      --host=0.0.0.0 --port=8000 --policy=${ROUTER_POLICY:-consistent_hash}
+      --cb-failure-threshold=3 --cb-timeout-duration-secs=10
       --health-check-endpoint=/ready --health-check-interval-secs=5 --worker-startup-check-interval=1
       --worker-urls http://llm:8000 http://llm-2:8000
     ports:

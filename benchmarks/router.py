@@ -16,6 +16,8 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -31,8 +33,30 @@ NUM_TURNS = 5
 NUM_CLIENTS = 4
 SYSTEM = {"role": "system", "content": "You answer questions about pictures, briefly."}
 # As the chart and Compose start it.
-HEALTH_FLAGS = ["--health-check-endpoint=/ready", "--health-check-interval-secs=5", "--worker-startup-check-interval=1"]
-ROWS = [("round_robin", False), ("cache_aware", False), ("consistent_hash", False), ("consistent_hash", True)]
+HEALTH_FLAGS = [
+    "--health-check-endpoint=/ready",
+    "--health-check-interval-secs=5",
+    "--worker-startup-check-interval=1",
+    "--cb-failure-threshold=3",
+    "--cb-timeout-duration-secs=10",
+]
+
+
+@dataclass(frozen=True)
+class Row:
+    policy: str
+    has_picture: bool = True
+    has_session: bool = False
+
+
+ROWS = [
+    Row("round_robin"),
+    Row("consistent_hash", has_session=True),
+    Row("consistent_hash"),
+    Row("cache_aware"),
+    Row("round_robin", has_picture=False),
+    Row("cache_aware", has_picture=False),
+]
 
 
 @contextmanager
@@ -61,13 +85,14 @@ def ask(client: openai.OpenAI, case: goldens.Case) -> None:
     case.check(client.chat.completions.create(model="tiny", **case.request(ignore_eos=True)))
 
 
-def hit_rate(client: openai.OpenAI, seed: int, has_session: bool) -> float:
-    """The cached share of later turns' prompts. Chats share a system prompt, and each starts with its own picture."""
+def hit_rate(client: openai.OpenAI, seed: int, row: Row) -> float:
+    """The cached share of later turns' prompts. After one system prompt, each chat has its own picture or text."""
     generator = random.Random(seed)
-    chats = [[SYSTEM, {"role": "user", "content": [picture(generator), words(generator)]}] for _ in range(NUM_CHATS)]
+    opening = picture if row.has_picture else partial(words, count=60)
+    chats = [[SYSTEM, {"role": "user", "content": [opening(generator), words(generator)]}] for _ in range(NUM_CHATS)]
 
     def take_turn(index: int) -> CompletionUsage:
-        headers = {"x-session-id": f"chat-{seed}-{index}"} if has_session else {}
+        headers = {"x-session-id": f"chat-{seed}-{index}"} if row.has_session else {}
         return client.chat.completions.create(
             model="tiny", messages=chats[index], max_tokens=1, extra_headers=headers
         ).usage
@@ -90,8 +115,8 @@ def picture(generator: random.Random) -> dict:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def words(generator: random.Random) -> dict:
-    return {"type": "text", "text": " ".join(generator.choices(["red", "cat", "left", "why", "sky", "two"], k=10))}
+def words(generator: random.Random, count: int = 10) -> dict:
+    return {"type": "text", "text": " ".join(generator.choices(["red", "cat", "left", "why", "sky", "two"], k=count))}
 
 
 def stop_under_load(client: openai.OpenAI, victim: servers.Server, number: signal.Signals) -> None:
@@ -128,19 +153,20 @@ def main() -> None:
     with ExitStack() as stack:
 
         def start_replica() -> servers.Server:
-            return stack.enter_context(servers.llm(MIMO_CHECKPOINT, "--dtype=float32", "--served-model-name=tiny"))
+            flags = ["--dtype=float32", "--served-model-name=tiny", "--log-level=warning"]
+            return stack.enter_context(servers.llm(MIMO_CHECKPOINT, *flags))
 
         replicas = [start_replica(), start_replica()]
-        print("Policy            x-session-id  Cached  Requests to each")
-        for seed, (policy, has_session) in enumerate(ROWS):
+        print("Policy            Picture  x-session-id  Cached  Requests to each")
+        for seed, row in enumerate(ROWS):
             before = [replica.metric("epd_requests_total") for replica in replicas]
-            with router(program, policy, replicas) as client:
-                rate = hit_rate(client, seed, has_session)
+            with router(program, row.policy, replicas) as client:
+                rate = hit_rate(client, seed, row)
             counts = [
                 int(replica.metric("epd_requests_total") - n) for replica, n in zip(replicas, before, strict=True)
             ]
-            print(f"{policy:<18}{'yes' if has_session else 'no':<14}{rate:<8.1%}{counts}", flush=True)
-        print(f"One replica, with no router: {hit_rate(replicas[0].client, len(ROWS), has_session=False):.1%}")
+            print(f"{row.policy:<18}{row.has_picture!s:<9}{row.has_session!s:<14}{rate:<8.1%}{counts}", flush=True)
+        print(f"One replica, with no router: {hit_rate(replicas[0].client, len(ROWS), ROWS[0]):.1%}")
 
         for number in (signal.SIGTERM, signal.SIGKILL):
             victim = replicas.pop() if len(replicas) > 1 else start_replica()

@@ -74,7 +74,9 @@ router:
   enabled: false
   image: ""  # by default `image`, which must then be built with EXTRAS=router
   replicas: 1
-  policy: consistent_hash  # a chat's turns reach one replica if they carry one x-session-id header
+  # This follows the x-session-id header, and sends all chats without one to a single replica.
+  # For clients that cannot send it, take cache_aware.
+  policy: consistent_hash
   args: []
   resources: {}
   pod: {}

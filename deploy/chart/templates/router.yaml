@@ -34,6 +34,8 @@ spec:
             - --health-check-endpoint=/ready
             - --health-check-interval-secs=5
             - --worker-startup-check-interval=1
+            - --cb-failure-threshold=3  # a request is tried five times, so a dead replica must be dropped in fewer
+            - --cb-timeout-duration-secs=10
             - --service-discovery
             - --service-discovery-namespace={{ .Release.Namespace }}
             - --service-discovery-port=8000
