@@ -45,12 +45,12 @@ def main() -> None:
         services = [stack.enter_context(start) for start in starts]
         for count, llm in zip(COUNTS, services, strict=True):
             llm.wait_until(partial(llm.is_ready, encoders=count))
-        print("| Encoders | Requests/s | Encoders busy | Language model busy | Encoders that it would keep busy |")
+        print("| Encoders | Requests/s | Encoders busy | Language model busy | Advice |")
         for count, llm in zip(COUNTS, services, strict=True):
             report = bench(llm, f"--num-prompts={arguments.requests}", f"--image-size={arguments.image_size}")
             stages = report["stages"]
             busy = " | ".join(f"{stages['busy'][stage]:.0%}" for stage in ("encoders", "language model"))
-            print(f"| {count} | {report['requests_per_s']:.1f} | {busy} | {stages['balancing_encoders']:.1f} |")
+            print(f"| {count} | {report['requests_per_s']:.1f} | {busy} | {stages['advised_encoders']} |")
 
 
 if __name__ == "__main__":

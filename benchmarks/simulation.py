@@ -104,14 +104,12 @@ def print_goodput() -> None:
 
 
 def print_advice() -> None:
-    print("| Load | Encoders | Requests/s | Encoders busy | Language model busy | Encoders that it would keep busy |")
+    print("| Load | Encoders | Requests/s | Encoders busy | Language model busy | Advice |")
     for name, costs in {"MiMo, 4 photos": MIMO_PHOTOS, "Kimi, 4 units of video": KIMI_VIDEO}.items():
         for count in (1, 2, 3, 4, 8):
             report = run_virtually(closed_loop(costs, count, num_units=4, num_requests=NUM_REQUESTS))
             busy = " | ".join(f"{report['busy'][stage]:.0%}" for stage in ("encoders", "language model"))
-            print(
-                f"| {name} | {count} | {report['requests_per_s']:.2f} | {busy} | {report['balancing_encoders']:.1f} |"
-            )
+            print(f"| {name} | {count} | {report['requests_per_s']:.2f} | {busy} | {report['advised_encoders']} |")
 
 
 def main() -> None:

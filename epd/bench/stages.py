@@ -13,6 +13,8 @@ from epd.bench.trace import Trace
 Json = dict[str, Any]
 Reading = defaultdict[str, float]  # a server's metrics; those with one label are named like `name:value`
 
+_SATURATED = 0.9  # a busy share
+
 
 def read(families: Iterable[Metric]) -> Reading | None:
     """None for another server's metrics."""
@@ -29,7 +31,10 @@ def peak_concurrency(traces: Sequence[Trace]) -> int:
 
 
 def assess(before: Reading, after: Reading, *, seconds: float, concurrency: int) -> Json:
-    """Busy shares, and `balancing_encoders`: as many as would keep up with the language model at its fullest."""
+    """Busy shares, and `balancing_encoders`: as many as the language model would keep busy at its fullest.
+
+    Encoders that are the limit feed it short prefills, which cost more a token, so that number is then too low.
+    """
 
     def grown(name: str) -> float:
         return after[name] - before[name]
@@ -56,6 +61,9 @@ def assess(before: Reading, after: Reading, *, seconds: float, concurrency: int)
         mean_batch = grown("epd_tokens_total:generated") / grown("epd_steps_total")
         least_seconds = prefill + decode * min(1.0, mean_batch / concurrency)
         report["balancing_encoders"] = remote / least_seconds
+        report["advised_encoders"] = math.ceil(report["balancing_encoders"])
+        if busy["encoders"] >= _SATURATED:
+            report["advised_encoders"] = max(report["advised_encoders"], report["encoders"] + 1)
     return report
 
 
@@ -64,7 +72,9 @@ def describe(stages: Json) -> dict[str, str]:
     shares = [f"{name} {share:.0%}" for name, share in stages["busy"].items()]
     shares[0] += f" ({stages['prefill_share']:.0%} in steps with a prefill)"
     rows = {"Busy": ", ".join(shares)}
-    if balance := stages.get("balancing_encoders"):
-        advice = f"{math.ceil(balance)} would keep up with the language model on this load ({balance:.1f} kept busy)"
+    if count := stages.get("advised_encoders"):
+        advice = f"{count} would keep up with the language model on this load"
+        if stages["busy"]["encoders"] >= _SATURATED:
+            advice = f"they are the limit. Use at least {count}, and measure again"
         rows["Encoders"] = f"{stages['encoders']} connected; {advice}"
     return rows

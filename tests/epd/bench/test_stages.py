@@ -1,6 +1,5 @@
 """Busy shares and the advice on encoders: the arithmetic, and the real pool and scheduler in virtual time."""
 
-import math
 from collections import defaultdict
 from unittest import mock
 
@@ -24,12 +23,17 @@ def assess(**after):
 
 
 def test_decode_steps_that_are_a_quarter_full_count_for_a_quarter():
-    report = assess(prefill=2, decode=8, pool_busy_seconds_total=18, pool_encoders=2)
-    assert report["busy"] == {"language model": 1, "encoders": 0.9}
+    report = assess(prefill=2, decode=8, pool_busy_seconds_total=18, pool_encoders=6)
+    assert report["busy"] == {"language model": 1, "encoders": 0.3}
     assert stages.describe(report) == {
-        "Busy": "language model 100% (20% in steps with a prefill), encoders 90%",
-        "Encoders": "2 connected; 5 would keep up with the language model on this load (4.5 kept busy)",
+        "Busy": "language model 100% (20% in steps with a prefill), encoders 30%",
+        "Encoders": "6 connected; 5 would keep up with the language model on this load",
     }
+
+
+def test_encoders_that_are_always_busy_are_never_called_enough():
+    report = assess(prefill=10, pool_busy_seconds_total=19, pool_encoders=2)
+    assert stages.describe(report)["Encoders"] == "2 connected; they are the limit. Use at least 3, and measure again"
 
 
 @pytest.mark.parametrize("other", ["local_busy_seconds_total", "prefill_busy_seconds_total"])
@@ -64,5 +68,5 @@ def test_a_lone_simulated_request_takes_its_tower_and_its_prefill(num_encoders):
 
 def test_the_advice_is_the_count_beyond_which_encoders_add_nothing():
     reports = {count: run_virtually(simulation.closed_loop(COSTS, count, 1, num_requests=128)) for count in (1, 2, 4)}
-    assert [math.ceil(report["balancing_encoders"]) for report in reports.values()] == [3, 3, 3]
+    assert [report["advised_encoders"] for report in reports.values()] == [3, 3, 3]
     assert [report["requests_per_s"] for report in reports.values()] == pytest.approx([4, 8, 10], rel=0.1)
