@@ -66,7 +66,8 @@ class Client:
         prompt: Json = {"messages": [{"role": "user", "content": "Hello"}]}
         for token_ids in _TOKEN_IDS:
             if await self._takes(dialect, {"prompt": token_ids}):
-                dialect, prompt = dataclasses.replace(dialect, token_ids=token_ids), {"prompt": token_ids}
+                dialect = dataclasses.replace(dialect, token_ids=token_ids)
+                prompt = {"prompt": token_ids}
                 break
         taken = {key: value for key, value in _EXTENSIONS.items() if await self._takes(dialect, prompt | {key: value})}
         return dataclasses.replace(dialect, extensions=taken)
@@ -102,7 +103,8 @@ class Client:
             on_end(trace)
             return trace
 
-        start, tasks = time.perf_counter(), []
+        start = time.perf_counter()
+        tasks = []
         async with asyncio.TaskGroup() as group:
             for one, arrival in zip(requests, arrivals, strict=True):
                 if (wait := start + arrival - time.perf_counter()) > 0:

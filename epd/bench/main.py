@@ -64,11 +64,13 @@ async def _measure(target: ClientOptions, shape: WorkloadOptions, options: Bench
     async with aclosing(Client(target.url, target.api_key, options.silence_timeout)) as client:
         dialect = await client.negotiate(target.served_model_name)
         workload = Workload(shape, dialect, shape.seed)
-        requests, arrivals = await asyncio.to_thread(workload.requests), workload.arrivals(options.request_rate)
+        requests = await asyncio.to_thread(workload.requests)
+        arrivals = workload.arrivals(options.request_rate)
         for request in workload.warmups(options.num_warmups):
             if (trace := await client.send(request)).cause:
                 raise SetupError(f"The warm-up {request.kind} request failed ({trace.cause}): {trace.message}")
-        form, extensions = "token ids" if dialect.token_ids else "chat", ", ".join(dialect.extensions) or "none"
+        form = "token ids" if dialect.token_ids else "chat"
+        extensions = ", ".join(dialect.extensions) or "none"
         print(f"{dialect.model}, seed {shape.seed}. Text goes as {form}. Extensions: {extensions}.", file=sys.stderr)
         gc.freeze()  # a full collection of the imported modules would stall every stream
         metrics_before = await client.read_metrics()
@@ -85,7 +87,9 @@ async def _measure(target: ClientOptions, shape: WorkloadOptions, options: Bench
 
 
 async def _load(client: Client, requests: list[Request], arrivals: list[float], concurrency: int | None) -> list[Trace]:
-    loop, stop, num_failed = asyncio.get_running_loop(), asyncio.Event(), 0
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+    num_failed = 0
 
     def on_signal() -> None:
         progress.write("Waiting for the requests in flight. Ctrl-C again drops the run.", sys.stderr)

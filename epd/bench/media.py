@@ -25,7 +25,8 @@ def image(rng: np.random.Generator, size: tuple[int, int]) -> bytes:
 
 def video(rng: np.random.Generator, size: tuple[int, int], seconds: float) -> bytes:
     """A silent H.264 pan with a key frame every two seconds."""
-    file, picture = io.BytesIO(), _picture(rng, size)
+    file = io.BytesIO()
+    picture = _picture(rng, size)
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", FPS, {"preset": "ultrafast", "g": str(2 * FPS), "threads": "1"})
         assert isinstance(stream, av.VideoStream)
@@ -38,7 +39,8 @@ def video(rng: np.random.Generator, size: tuple[int, int], seconds: float) -> by
 
 def audio(rng: np.random.Generator, seconds: float) -> bytes:
     """A WAV of five notes a second, over faint noise."""
-    num_samples, note = max(1, round(seconds * SAMPLE_RATE)), SAMPLE_RATE // 5
+    num_samples = max(1, round(seconds * SAMPLE_RATE))
+    note = SAMPLE_RATE // 5
     pitches = rng.uniform(100, 1000, num_samples // note + 1).repeat(note)[:num_samples]
     samples = 8000 * np.sin(2 * np.pi * pitches.cumsum() / SAMPLE_RATE) + rng.normal(0, 100, num_samples)
     file = io.BytesIO()

@@ -17,7 +17,8 @@ def draw(traces: Sequence[Trace], title: str, path: str) -> None:
     figure = Figure(figsize=(13, 7), layout="constrained")
     figure.suptitle(title, parse_math=False)
     axes = figure.subplot_mosaic([list(LATENCIES), ["requests", "requests", "tokens", "tokens"]])
-    start, shares = min(trace.sent for trace in traces), np.linspace(0, 100, 1001)
+    start = min(trace.sent for trace in traces)
+    shares = np.linspace(0, 100, 1001)
     for kind, group in by_kind(traces).items():
         for name, values in samples_ms(group).items():
             if values:

@@ -38,7 +38,8 @@ class Trace:
     """Times are seconds on the caller's clock."""
 
     def __init__(self, kind: str, sent: float) -> None:
-        self.kind, self.sent = kind, sent
+        self.kind = kind
+        self.sent = sent
         self.ended = sent  # when the finish reason or the failure came
         self.times: list[float] = []  # of each chunk that held tokens
         self.counts: list[int] = []  # its token ids, or 1 where the server gives only text
@@ -65,7 +66,9 @@ class Trace:
 
     def fail(self, cause: str, message: str, now: float) -> None:
         if self.cause is None:
-            self.cause, self.message, self.ended = cause, " ".join(message.split())[:300], now
+            self.cause = cause
+            self.message = " ".join(message.split())[:300]
+            self.ended = now
 
     def _take(self, chunk: _Chunk, now: float) -> None:
         if chunk.error:
@@ -79,7 +82,8 @@ class Trace:
             if choice.finish_reason in ("abort", "error"):
                 self.fail("error in stream", f"The finish reason is {choice.finish_reason}.", now)
             elif choice.finish_reason and self.cause is None:
-                self._finished, self.ended = True, now
+                self._finished = True
+                self.ended = now
         self._usage = chunk.usage or self._usage
         self.epd = chunk.epd or self.epd
 

@@ -49,17 +49,21 @@ class Workload:
     """Everything follows from the seed. Warm-up requests share no prompt and no file with timed ones."""
 
     def __init__(self, options: WorkloadOptions, dialect: Dialect, seed: int) -> None:
-        self._options, self._dialect, self._seed = options, dialect, seed
+        self._options = options
+        self._dialect = dialect
+        self._seed = seed
 
     def warmups(self, count: int) -> list[Request]:
         return [self._request(kind, i, timed=False) for kind in self._options.shares() for i in range(count)]
 
     def requests(self) -> list[Request]:
         """The kinds come in their shares, to the nearest request, and in a random order."""
-        shares, count = self._options.shares(), self._options.num_prompts
+        shares = self._options.shares()
+        count = self._options.num_prompts
         edges = np.rint(np.cumsum([0, *shares.values()]) / sum(shares.values()) * count).astype(int)
         kinds = self._rng(0).permutation(np.repeat(list(shares), np.diff(edges))).tolist()
-        seen, numbers = Counter[str](), []
+        seen = Counter[str]()
+        numbers = []
         for kind in kinds:
             numbers.append(seen[kind])
             seen[kind] += 1
@@ -79,7 +83,8 @@ class Workload:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=path))
 
     def _request(self, kind: str, number: int, timed: bool = True) -> Request:
-        options, rng = self._options, self._rng(2, timed, KINDS.index(kind), number)
+        options = self._options
+        rng = self._rng(2, timed, KINDS.index(kind), number)
         fields: Json = {"max_tokens": options.output_len}
         if kind == "text" and self._dialect.token_ids:
             fields["prompt"] = rng.integers(*self._dialect.token_ids, options.input_len, endpoint=True).tolist()

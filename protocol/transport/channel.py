@@ -87,8 +87,10 @@ class Channel:
         self._sending.shutdown(cancel_futures=True)
         self._receiving.shutdown(cancel_futures=True)
         self._connection.close()
-        for end in filter(None, (self._reader, self._writer)):
-            end.close()
+        if self._reader:
+            self._reader.close()
+        if self._writer:
+            self._writer.close()
 
     def _send(self, payload: memoryview) -> None:
         try:
