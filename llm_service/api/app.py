@@ -56,6 +56,8 @@ def create_app(service: LanguageService, options: ApiOptions) -> FastAPI:
     app.post("/detokenize")(generating.detokenize)
     app.post("/v1/tokenize", include_in_schema=False)(generating.tokenize)  # where SGLang has these two
     app.post("/v1/detokenize", include_in_schema=False)(generating.detokenize)
+    app.post("/v1/chat/completions/render")(generating.render_chat)
+    app.post("/v1/completions/render")(generating.render_completion)
     app.get("/v1/models")(status.models)
     app.get("/v1/models/{name:path}")(status.model)
     app.get("/", include_in_schema=False)(show_page)

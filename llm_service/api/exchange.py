@@ -90,7 +90,7 @@ class Exchange(Response):
         await _send_whole(response, send)
 
 
-def json_response(body: Json) -> Response:
+def json_response(body: Json | list[Json]) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 

@@ -160,6 +160,8 @@ def translate(fields: Json) -> Json:
     for name, value in fields.items():
         if value is None or name in BOOKKEEPING or value in NEUTRAL.get(name, ()):
             continue
+        if name == "session_params" and isinstance(value, dict) and value.keys() <= {"session_id"}:
+            continue  # vllm-router's routing hint. SGLang's other keys continue a stored session
         if name in NEUTRAL:
             raise unsupported(name)
         if name == "structured_outputs" and isinstance(value, dict):  # vLLM's unset keys come as null or false

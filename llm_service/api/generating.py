@@ -90,6 +90,18 @@ class GeneratingRoutes:
         asked = await self._read(request, ChatRequest, messages.as_chat)
         return self._count(asked, lambda tokens: {"input_tokens": len(tokens)})
 
+    async def render_chat(self, request: Request) -> Response:
+        """For routers, which choose a replica by the prompt's tokens."""
+        return self._count(await self._read(request, ChatRequest), lambda tokens: {"token_ids": tokens})
+
+    async def render_completion(self, request: Request) -> Response:
+        asked = await self._read(request, CompletionRequest)
+
+        async def prepare() -> Response:
+            return json_response([{"token_ids": tokens} for tokens in await self._chats.tokenize_each(asked.body)])
+
+        return Exchange(prepare, stream=False)
+
     async def tokenize(self, request: Request) -> Response:
         def interpret(fields: Json) -> tuple[_Asked[ChatRequest] | _Asked[CompletionRequest], bool]:
             spells = convert(fields.pop("return_token_strs", None) or False, bool, "return_token_strs")

@@ -146,6 +146,10 @@ class Tokens(Struct):
     token_strs: list[str] | None
 
 
+class Rendered(Struct):
+    token_ids: list[int]
+
+
 class Detokenized(Struct):
     prompt: str
     text: str
@@ -197,6 +201,8 @@ _ROUTES: dict[str, tuple[type | None, type]] = {
     "/v1/audio/transcriptions": (TranscriptionForm, Transcription),
     "/tokenize": (TokenizeBody, Tokens),
     "/detokenize": (DetokenizeBody, Detokenized),
+    "/v1/chat/completions/render": (ChatRequest, Rendered),
+    "/v1/completions/render": (CompletionRequest, list[Rendered]),
     "/v1/models": (None, Models),
     "/v1/models/{name}": (None, Model),
 }
@@ -207,13 +213,14 @@ _FILE_ROUTES: dict[tuple[str, str], type | None] = {
     ("/v1/files/{file_id}", "delete"): DeletedFile,
     ("/v1/files/{file_id}/content", "get"): None,
 }
+_REFERENCE = "#/components/schemas/{name}"
 _EVENTS = {"text/event-stream": {"schema": {"description": "With `stream`: the protocol's events."}}}
 
 
 def describe(document: Json, has_key: bool) -> None:
     kinds = [kind for pair in _ROUTES.values() for kind in pair if kind] + [ErrorReply, MessagesError]
     kinds += [UploadForm, *filter(None, _FILE_ROUTES.values())]
-    _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    _, schemas = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     document["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     for path, (body, reply) in _ROUTES.items():
         (operation,) = document["paths"][path].values()
@@ -268,7 +275,8 @@ def _form(schema: Json) -> Json:
 
 
 def _json(kind: type) -> Json:
-    return {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+    (schema,), _ = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+    return {"application/json": {"schema": schema}}
 
 
 def _failures(statuses: Iterable[int], kind: type) -> Json:

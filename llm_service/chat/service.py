@@ -99,8 +99,10 @@ class ChatService:
             return prompt.token_ids
         if not isinstance(body.prompt, str):
             raise RequestError("prompt must be one string.", "prompt")
-        (prompt,) = await self._prompts.completion(body, Tally(), must_fit=False)
-        return prompt.token_ids
+        return (await self.tokenize_each(body))[0]
+
+    async def tokenize_each(self, body: CompletionRequest) -> list[list[int]]:
+        return [prompt.token_ids for prompt in await self._prompts.completion(body, Tally(), must_fit=False)]
 
     async def transcribe(
         self, request_id: str, data: bytes, tally: Tally, *, language: str | None, cache_salt: str

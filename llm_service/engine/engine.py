@@ -51,8 +51,8 @@ class Engine:
         match message:
             case Submit():
                 self.scheduler.add(message)
-                if grammar := message.sampling.grammar:
-                    self._compiling[message.request_id] = self.executor.grammars.prepare(grammar)
+                if message.sampling.grammar and (request := self.scheduler.requests.get(message.request_id)):
+                    self._compiling[request.id] = self.executor.grammars.prepare(request)
                     self._hold_until_compiled()
             case Abort():
                 self.scheduler.abort(message.request_id)

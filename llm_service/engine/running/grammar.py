@@ -39,10 +39,12 @@ class Grammars:
         self._vocab_size = vocab_size
         self._compilers = ThreadPoolExecutor(4, "grammar")  # llguidance releases the interpreter lock
         self._compiled: OrderedDict[str, _Compiled] = OrderedDict()
+        self._prepared: WeakKeyDictionary[Request, Future[LLMatcher]] = WeakKeyDictionary()  # outlasts `_compiled`
         self._constraints: WeakKeyDictionary[Request, _Constraints] = WeakKeyDictionary()
 
-    def prepare(self, grammar: str) -> Future[LLMatcher]:
-        """Compiles on a thread, once for all the requests that have this grammar."""
+    def prepare(self, request: Request) -> Future[LLMatcher]:
+        """Compiles its grammar on a thread, once for all the requests that have it."""
+        grammar = request.sampling.grammar or ""
         compiled = self._compiled.get(grammar)
         if compiled is None or compiled.num_copies >= _MAX_COPIES:
             compiled = self._compiled[grammar] = _Compiled(self._compilers.submit(self._compile, grammar))
@@ -50,6 +52,7 @@ class Grammars:
         self._compiled.move_to_end(grammar)
         if len(self._compiled) > _MAX_KEPT_GRAMMARS:
             self._compiled.popitem(last=False)
+        self._prepared[request] = compiled.matcher
         return compiled.matcher
 
     def allowed(self, requests: Sequence[Request], device: torch.device) -> tuple[Tensor | None, dict[int, str]]:
@@ -64,7 +67,7 @@ class Grammars:
         for row in rows:
             request = requests[row]
             if request not in self._constraints:
-                self._constraints[request] = _Constraints(request, self._new_matcher(request.sampling.grammar))
+                self._constraints[request] = _Constraints(request, self._new_matcher(request))
             if not self._constraints[request].mask(request.token_ids, bits, row):
                 errors[row] = _NO_WAY_ON
                 self._compiled.pop(request.sampling.grammar or "", None)  # an error can stay in the shared lexer
@@ -72,11 +75,10 @@ class Grammars:
         allowed = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=device)) & 1
         return allowed.flatten(1)[:, : self._vocab_size].bool(), errors
 
-    def _new_matcher(self, grammar: str | None) -> LLMatcher | None:
-        if not grammar:
+    def _new_matcher(self, request: Request) -> LLMatcher | None:
+        if not request.sampling.grammar:
             return None
-        compiled = self._compiled.get(grammar)
-        matcher = compiled.matcher if compiled else self.prepare(grammar)
+        matcher = self._prepared.get(request) or self.prepare(request)
         return matcher.result().deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:

@@ -62,6 +62,7 @@ def test_another_spelling_does_the_same(service, http, theirs, ours):
         {"logits_processors": ["a.b"]},
         {"custom_logit_processor": "a"},
         {"lora_path": "a"},
+        {"session_params": {"id": "a"}},
         {"stop_regex": "a"},
         {"chat_template": "a"},
         {"prompt": "a"},
@@ -173,6 +174,13 @@ def test_tokenize_gives_the_prompt_even_past_the_context_and_detokenize_its_text
     assert counted["count"] == len(counted["tokens"]) == len(counted["token_strs"]) > counted["max_model_len"]
     assert http.post("/detokenize", json={"tokens": counted["tokens"]}).json()["prompt"] == words
     assert http.post("/detokenize", json={"tokens": [768]}).json()["error"]["param"] == "tokens"
+
+
+def test_a_router_gets_the_tokens_of_the_body_that_it_will_forward(service, http):
+    body = {"messages": HELLO, "tools": TOOLS, "stream": True, "session_params": {"session_id": "a"}}
+    assert http.post(f"{CHAT}/render", json=body).json()["token_ids"] == prompt_of(service, http, CHAT, **body)[0]
+    rendered = http.post("/v1/completions/render", json={"prompt": ["Hello", [1, 2]]}).json()
+    assert rendered == [{"token_ids": service.tokenizer.encode("Hello")}, {"token_ids": [1, 2]}]
 
 
 @pytest.mark.parametrize(("side", "kept"), [("left", [4, 5]), ("right", [1, 2])])

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import os
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -124,6 +126,39 @@ async def test_a_failure_is_logged_under_the_id_that_the_client_gets(caplog):
     _, http = serve(LAST)
     response = await http.post(ROUTE, json={"messages": HELLO})
     assert response.headers["x-request-id"] == response.json()["id"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "fields", "name"),
+    [
+        ({"x-request-id": "mine-1"}, {"request_id": "other"}, "mine-1"),
+        ({}, {"request_id": "mine-2"}, "mine-2"),
+        ({"x-request-id": "a status=500"}, {"request_id": "a\n"}, None),
+    ],
+)
+@in_loop
+async def test_the_access_line_has_the_id_status_tokens_and_times_and_no_prompt(caplog, headers, fields, name):
+    caplog.set_level(logging.INFO, gate.__name__)
+    _, http = serve(LAST)
+    response = await http.post(ROUTE, json={"messages": HELLO} | fields, headers=headers)
+    (line,) = caplog.messages
+    logged = dict(pair.split("=") for pair in line.split(" "))
+    assert logged["id"] == response.headers["x-request-id"] == (name or response.json()["id"])
+    assert (logged["route"], logged["status"], logged["output_tokens"]) == (ROUTE, "200", "1")
+    assert int(logged["prompt_tokens"]) == response.json()["usage"]["prompt_tokens"]
+    assert {"total_ms", "queue_ms", "prefill_ms", "decode_ms"} <= logged.keys() and "Hello" not in line
+
+
+@pytest.mark.parametrize("route", [ROUTE, "/v1/audio/transcriptions", "/v1/files"])
+@in_loop
+async def test_a_client_that_leaves_in_mid_upload_is_not_counted_as_a_bad_request(route):
+    service = ScriptedService()
+    received = iter([{"type": "http.request", "body": b"--", "more_body": True}, {"type": "http.disconnect"}])
+    headers = [(b"content-type", b"multipart/form-data; boundary=a")]
+    scope = {"type": "http", "method": "POST", "path": route, "query_string": b"", "headers": headers}
+    await create_app(service, ApiOptions())(scope, AsyncMock(side_effect=received), AsyncMock())
+    counts = [service.registry.get_sample_value("epd_responses_total", {"status": s}) for s in ("400", "499")]
+    assert counts == [None, 1]
 
 
 @in_loop

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import httpx
 import openai
@@ -60,7 +61,9 @@ def test_a_stream_has_the_usual_shape(server, include_usage):
 
 def test_stop_strings_and_stop_tokens(server):
     stop = TEXT[3:5]
+    num_stopped = server.metric("epd_requests_total", outcome="stop")
     choice = chat(server, stop=["never", stop], max_tokens=None, max_completion_tokens=50).choices[0]
+    assert server.metric("epd_requests_total", outcome="stop") == num_stopped + 1
     assert (choice.message.content, choice.finish_reason) == (TEXT[: TEXT.index(stop)], "stop")
     ended = chat(server, logit_bias={END_OF_TURN: 100}, logprobs=True).choices[0]
     assert (ended.message.content, ended.token_ids, ended.finish_reason) == ("", [END_OF_TURN], "stop")
@@ -119,6 +122,7 @@ def test_media_is_counted_once_and_then_skipped(server):
     assert (details.image_tokens, details.audio_tokens, details.video_tokens, details.cached_tokens) == (15, 6, 0, 0)
     assert sum(first.epd["units"].values()) == first.epd["units"]["local"] == again.epd["units"]["skipped"] > 0
     assert again.usage.prompt_tokens_details.cached_tokens > salted.usage.prompt_tokens_details.cached_tokens == 0
+    assert salted.epd["units"] == first.epd["units"]
 
 
 def test_a_file_that_breaks_while_decoding_is_refused_before_the_stream(server):
@@ -189,3 +193,38 @@ def test_media_options_change_the_count_or_are_refused(server):
 def test_more_choices_than_the_queue_has_places(server):
     assert [choice.token_ids for choice in chat(server, n=20).choices] == [GREEDY] * 20
     assert [choice.text for choice in complete(server, [PROMPT] * 20, max_tokens=len(GREEDY)).choices] == [TEXT] * 20
+
+
+def test_least_length_allowed_tokens_and_bad_words(server):
+    ended = chat(server, {"min_tokens": 3}, logit_bias={END_OF_TURN: 100}).choices[0]
+    assert (ended.token_ids.index(END_OF_TURN), ended.finish_reason) == (3, "stop")
+    assert set(chat(server, {"allowed_token_ids": [65, 66]}).choices[0].token_ids) <= {65, 66}
+    biased = {"logit_bias": {65: 100, 66: 50}, "max_tokens": 6}
+    assert chat(server, {"bad_words": ["AAA"]}, **biased).choices[0].message.content == "AABAAB"
+
+
+@pytest.mark.parametrize(
+    ("shape", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
+        ({"regex": r"\d{3}/[a-c]"}, r"\d{3}/[a-c]"),
+        ({"ebnf": 'root ::= "(" digit digit ")"\ndigit ::= [0-9]'}, r"\(\d\d\)"),
+        ({"structured_outputs": {"grammar": 'start: "a" B\nB: /b{2}/'}}, "abb"),
+    ],
+)
+def test_an_answer_is_held_to_choices_a_pattern_or_a_grammar(server, shape, pattern):
+    choice = chat(server, shape, max_tokens=20, reasoning_effort="none").choices[0]
+    assert choice.finish_reason == "stop" and re.fullmatch(pattern, choice.message.content)
+
+
+def test_a_thinking_budget_ends_the_reasoning(server):
+    arguments = {"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": 8, "logit_bias": {THINK: 100}}
+    choice = chat(server, {"thinking_token_budget": 3}, **arguments).choices[0]
+    assert choice.token_ids.index(END_THINK) == 1 + 3
+
+
+def test_prompt_logprobs_are_the_goldens(server):
+    (choice,) = complete(server, PROMPT + GREEDY, max_tokens=1, extra_body={"prompt_logprobs": 0}).choices
+    entries = choice.prompt_logprobs[len(PROMPT) :]
+    scores = [entry[str(token_id)]["logprob"] for token_id, entry in zip(GREEDY, entries, strict=True)]
+    assert scores == pytest.approx(CASE["greedy_logprobs"], abs=1e-3)
