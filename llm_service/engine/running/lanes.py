@@ -58,7 +58,8 @@ def eager_step(runs: list[Run], tables: PageTables, group: Group, layout: Parall
         if all(halves):
             batches = [tables.lane_batch([placed.run for placed in half], group, give_way) for half in halves]
             first, second = ([row for placed in half for row in placed.rows] for half in halves)
-            rows, order = upload([first + second, np.argsort(first + second)], np.int32, batches[0].positions.device)
+            listed = np.array(first + second)
+            rows, order = upload(np.stack((listed, np.argsort(listed))), np.int32, batches[0].positions.device)
             return LaneStep(batches, rows.split([len(first), len(second)]), order)
     return LaneStep([tables.lane_batch(runs, group)])
 
