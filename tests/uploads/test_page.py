@@ -252,6 +252,7 @@ def test_a_file_is_uploaded_on_attach_and_sent_itself_once_it_is_gone(page, serv
     with page.expect_request(CHAT) as exchange:
         send(page, "What is it?")
     assert exchange.value.post_data_json["messages"][0]["content"][0] == {"type": "file", "file": {"file_id": file_id}}
+    assert exchange.value.headers["x-session-id"] == upload.value.request.headers["x-session-id"]
     expect(page.get_by_role("button", name="Send")).to_be_visible()
     assert HTTP.delete(f"{server_of('mimo').url}/v1/files/{file_id}").is_success
     send(page, "Sure?")

@@ -17,7 +17,8 @@ const ORIGINS = {
 };
 const PROGRESS = ":is(.heard, .reasoning, .answer):not(:empty)"; // what a stopped turn is kept for
 // Keeps this page's uploads and cached work apart from other people's.
-const SALT = crypto.getRandomValues(new Uint32Array(4)).join("-");
+const SALT = randomId();
+const SESSION = randomId(); // by which a router keeps the page on one replica
 
 const $ = (selector, root = document) => root.querySelector(selector);
 let history = []; // the turns that were answered: { text, sent, transcripts, notes, reply }
@@ -28,6 +29,10 @@ function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
   return node;
+}
+
+function randomId() {
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
 
 function notify(text) {
@@ -113,7 +118,8 @@ async function toPart({ file, kind, id }) {
 // The server
 
 async function call(path, options = {}) {
-  const headers = typeof options.body === "string" ? { "Content-Type": "application/json" } : {};
+  const headers = { "X-Session-Id": SESSION };
+  if (typeof options.body === "string") headers["Content-Type"] = "application/json";
   const key = $("#key").value.trim();
   if (key) headers.Authorization = `Bearer ${key.replace(/[^ -ÿ]/g, "?")}`; // a header takes no other characters
   const response = await fetch(path, { ...options, headers });
