@@ -21,8 +21,10 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from processors.options import MediaOptions
 from tests import servers
 from tests.paths import MEDIA, MIMO_CHECKPOINT, SMOLVLM
+from tests.processors.media.documents import make_pdf
 from tests.processors.media.files import make_processor, make_sound, make_video, plan, repeat, save, units_of
 
 MIB = 1 << 20
@@ -36,6 +38,13 @@ def large_files() -> Iterator[tuple[str, str, bytes]]:
     for minutes in (1, 10):
         yield f"1080p, {minutes} min", "video", repeat(gop, 30 * minutes)
     yield "48 megapixels", "image", save(Image.open(MEDIA / "photos/cat.jpg").resize((8064, 6048)), "JPEG")
+    scan = Image.open(MEDIA / "photos/cat.jpg").resize((1224, 1584))
+    for pages in (20, 200):
+        yield f"PDF of text, {pages} pages", "document", make_pdf([f"Page {n}" for n in range(pages)], (612, 792))
+    for format, options in (("PDF", {"resolution": 144}), ("TIFF", {"compression": "jpeg"})):
+        for pages in (20, 200):
+            data = save(scan, format, save_all=True, append_images=[scan] * (pages - 1), **options)
+            yield f"{format} of scans, {pages} pages", "document", data
 
 
 def excessive_bodies() -> Iterator[tuple[str, bytes, str]]:
@@ -57,6 +66,9 @@ def excessive_bodies() -> Iterator[tuple[str, bytes, str]]:
     yield "4 h of FLAC", body("audio", (MEDIA / "silence_4h.flac").read_bytes()), "--max-audio-seconds"
     yield "2 h of M4A", body("audio", hours_of_sound), "--max-audio-seconds"
     yield "3 h of MP4", body("video", hours_of_video), "--max-video-seconds"
+    document = {"type": "file", "file": {"file_data": base64.b64encode(make_pdf([""] * 5000)).decode()}}
+    messages = [{"role": "user", "content": [document]}]
+    yield "A PDF of 5,000 pages", json.dumps({"messages": messages}).encode(), "--max-document-pages"
 
 
 def timed(work: Callable[[], object]) -> str:
@@ -91,7 +103,10 @@ def decode_everything(data: bytes) -> None:
 def measure(model: str, max_frames: int, label: str, kind: str, path: Path) -> None:
     processor, data = make_processor(model, load_format="dummy"), path.read_bytes()
     rise, start = peak_of(psutil.Process()), time.process_time()
-    layout = plan(processor, kind, data, max_frames=max_frames)
+    if kind == "document":
+        layout = processor.plan_document(data, MediaOptions(detail="low"))
+    else:
+        layout = plan(processor, kind, data, max_frames=max_frames)
     planning, units = f"{time.process_time() - start:.2f}", units_of(layout)
     loading = timed(lambda: all(processor.load(unit, layout.sources[unit.source]) for unit in units))
     cells = [label, f"{len(data) / MIB:.0f}", len(units), planning, loading, rise()]
