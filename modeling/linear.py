@@ -35,7 +35,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         has_kernel = packed_matmul.is_compiled_for(x) or (uses_triton(x) and self.bias is None)
-        if self.matrix.format == "plain" and not has_kernel:
+        if self.matrix.format == "plain" and self.matrix.data.dtype == x.dtype and not has_kernel:
             return F.linear(x, self.matrix.data, self.bias)
         out = packed_matmul(x, self.matrix)
         return out if self.bias is None else out + self.bias

@@ -27,7 +27,7 @@ class Matrix:
     """[..., out, in]; experts add the leading dimension. Every row has its own scales, one a group of inputs.
 
     format  data                                                        scale [..., out, in / group]
-    plain   the model's dtype                                           none
+    plain   the model's dtype, or on a CPU 16 bits that hold it exactly none
     fp8     float8_e4m3fn                                               float32; the group is a power of two <= 128
     int4    uint8 [..., out, in / 2], low nibble first, offset by 8     the model's dtype
     uint4   the same, offset by each group's zero point                 int32, from `with_zero_points`

@@ -16,6 +16,7 @@ from llm_service.engine.build import build_engine
 from llm_service.engine.engine import Engine
 from llm_service.engine.launch import Launch
 from llm_service.engine.scheduling.step import Step
+from llm_service.models.narrowing import narrow_weights
 from llm_service.parallel import heartbeat
 from llm_service.parallel.ranks import join
 from llm_service.parallel.stalls import StallWatch
@@ -55,7 +56,9 @@ def main(connection: socket.socket) -> int:
     if ranks.device.type == "cpu" and model.sizes.hidden >= _WORTH_COMPILING:
         from modeling.kernels.cpu import compiled  # numba is slow to import
 
-        compiled.install(choose_dtype(launch.model.dtype, ranks.device), int8=launch.engine.quantization == "int8")
+        dtype = choose_dtype(launch.model.dtype, ranks.device)
+        narrow = narrow_weights(model, compiled.narrow_dtypes()) if dtype == torch.float32 else set()
+        compiled.install(dtype, int8=launch.engine.quantization == "int8", narrow=narrow)
     gc.freeze()  # a full collection of the imported modules would stall a step
     heartbeat.has_loaded.set()
     row_width = model.sizes.hidden * (1 + model.num_deepstack_levels)

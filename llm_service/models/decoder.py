@@ -87,6 +87,7 @@ class Vocabulary:
         rows = weights.read("weight", [sizes.vocab, sizes.hidden], slice(self.first, self.first + count))
         self.rows = rows if len(rows) == count else F.pad(rows, (0, 0, 0, count - len(rows)))
         self._int8 = weights.int8
+        self._dtype = weights.dtype  # `rows` may come to be held in fewer bits
 
     @cached_property
     def _project(self) -> Linear:
@@ -94,10 +95,10 @@ class Vocabulary:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self.tp.size == 1:
-            return F.embedding(token_ids, self.rows)
+            return F.embedding(token_ids, self.rows).to(self._dtype)
         own = token_ids - self.first
         nearest = own.clamp(0, len(self.rows) - 1)
-        return self.tp.sum(F.embedding(nearest, self.rows) * (own == nearest)[:, None])
+        return self.tp.sum(F.embedding(nearest, self.rows).to(self._dtype) * (own == nearest)[:, None])
 
     def logits(self, x: Tensor) -> Tensor:
         return self.tp.gather(self._project(x), 1)[:, : self.size]

@@ -5,29 +5,50 @@ speed. The loops are given addresses, because a NumPy view of each tensor would 
 """
 
 import ctypes
+import platform
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 
 from modeling.kernels import matmul, norm, paged
 from modeling.kernels.cpu import loops
 from modeling.matrix import Matrix, as_int8
 
-_LIKE = {torch.float32: np.empty(0, "f4"), torch.bfloat16: np.empty(0, "u2"), torch.int8: np.empty(0, "i1")}
+_LIKE = {
+    torch.float32: np.empty(0, "f4"),
+    torch.bfloat16: np.empty(0, "u2"),
+    torch.float16: np.empty(0, "i2"),
+    torch.int8: np.empty(0, "i1"),
+}
 # torch's own OpenMP runtime. A second pool of threads would compete with its pool for the cores.
 _PARALLEL = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
 
 
-def install(dtype: torch.dtype, *, int8: bool) -> None:
-    """Compiles these, or finds them in numba's cache, and has this process use them from now on."""
+def narrow_dtypes() -> tuple[torch.dtype, ...]:
+    """The 16-bit types of weights that the loops can multiply with float32 tokens on this machine."""
+    if _PARALLEL is None:
+        return ()
+    converts_float16 = platform.machine() in ("aarch64", "arm64") or get_host_cpu_features().get("f16c")
+    return (torch.bfloat16, torch.float16) if converts_float16 else (torch.bfloat16,)
+
+
+def install(dtype: torch.dtype, *, int8: bool, narrow: Iterable[torch.dtype] = ()) -> None:
+    """Compiles these, or finds them in numba's cache, and has this process use them from now on.
+
+    `narrow` has the types of any weights that are held in fewer bits than `dtype`.
+    """
     if _PARALLEL is None:
         return
     x, index = torch.ones(1, 1, 2, dtype=dtype), torch.tensor([0, 1], dtype=torch.int32)
     matrix, cache = Matrix("plain", x[0]), x[None].clone()
     packed_matmul(x[0], as_int8(matrix) if int8 else matrix)
+    for stored in narrow:
+        packed_matmul(x[0], Matrix("plain", x[0].to(stored)))
     rms_norm(x, x[0, 0], 1.0)
     rotate_and_store(x, x, x, torch.ones(1, 2), cache, cache, index)
     paged_attention(x, cache, cache, index[None], paged.Sequences(index, index[1:], 1, 1), 1.0)

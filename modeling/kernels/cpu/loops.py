@@ -1,7 +1,8 @@
 """The loops behind `compiled.py`, which numba compiles for this CPU. All arithmetic is float32.
 
-A tensor comes as its address, and `like` is an empty array of its type: bfloat16 is uint16. The products and
-attention are C functions that every thread of an OpenMP team calls, with the address of their packed arguments.
+A tensor comes as its address, and `like` is an empty array of its type: bfloat16 is uint16, and float16 is int16.
+The products and attention are C functions that every thread of an OpenMP team calls, with the address of their packed
+arguments.
 """
 
 from functools import cache
@@ -9,6 +10,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.extending import intrinsic, overload
 
 _FLOAT, _INDEX, _WORD = np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.int64)
@@ -29,6 +31,14 @@ def _at(_: Any, address: Any, like: Any) -> Any:
     return pointer(address, like), lambda c, builder, _, args: builder.inttoptr(args[0], c.get_value_type(pointer))
 
 
+@intrinsic
+def _from_float16(_: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return numba.float32(bits), generate
+
+
 def _get(pointer: Any, index: Any) -> Any: ...
 def _put(pointer: Any, index: Any, value: Any) -> None: ...
 
@@ -37,6 +47,8 @@ def _put(pointer: Any, index: Any, value: Any) -> None: ...
 def _get_as_float32(pointer, index):
     if pointer.dtype == numba.uint16:  # bfloat16
         return lambda pointer, index: np.uint32(pointer[index] << 16).view(np.float32)
+    if pointer.dtype == numba.int16:
+        return lambda pointer, index: _from_float16(pointer[index])
     return lambda pointer, index: np.float32(pointer[index])
 
 

@@ -34,6 +34,18 @@ def test_matmul(dtype, int8, num_tokens, outputs, inputs):
     assert_rows_close(packed_matmul.twin(x, matrix), expected)
 
 
+@pytest.mark.parametrize("num_tokens", [1, 5])
+def test_float32_tokens_times_16_bit_weights(dtype, num_tokens, monkeypatch):
+    monkeypatch.setattr("modeling.kernels.matmul._WIDENED_VALUES", 1000)
+    stored = torch.float16 if dtype == torch.float32 else dtype
+    weights = (torch.randn(37, 70) * torch.logspace(-7, 2, 37)[:, None]).to(stored)  # from float16's subnormals up
+    x = torch.randn(num_tokens, 70)
+    expected = F.linear(x.double(), weights.double())
+    for multiply in (cpu.packed_matmul, packed_matmul.twin):
+        error = multiply(x, Matrix("plain", weights)) - expected
+        assert (error.abs() <= 1e-5 * weights.double().norm(dim=1)).all()
+
+
 def test_int8_is_within_half_a_step_and_keeps_a_row_of_zeros(dtype):
     values = (torch.randn(4, 50) * torch.tensor([[1e-3], [1.0], [0.0], [300.0]])).to(dtype).float()
     error = (as_int8(Matrix("plain", values.to(dtype))).dense(torch.float32) - values).abs()
