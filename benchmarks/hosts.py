@@ -1,6 +1,6 @@
 """One model under torchrun across two network namespaces, with its encoder in a third. Then one host is cut off.
 
-python -m benchmarks.hosts [--tp 1 --pp 2]
+python -m benchmarks.hosts [--tp 1 --pp 2] [other flags of epd llm]
 """
 
 import argparse
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--pp", type=int, default=2)
     parser.add_argument("--restart", action="store_true", help="then start the group again, as an orchestrator would")
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
     if not network.isolate("benchmarks.hosts"):
         sys.exit("Network namespaces are not permitted here.")
     with ExitStack() as stack:
@@ -65,7 +65,7 @@ def main() -> None:
         shared = ["--dtype=float32", "--device=cpu", f"--shared-key={secrets.token_hex()}"]
         place = {"prefix": third.prefix, "host": third.host, "wait": False}
         encoder = stack.enter_context(servers.encoder(MIMO_CHECKPOINT, *shared, **place))
-        group = second, arguments.tp, arguments.pp, *shared, f"--encoder={encoder.url}", "--no-local-encode"
+        group = second, arguments.tp, arguments.pp, *flags, *shared, f"--encoder={encoder.url}", "--no-local-encode"
         check_goldens((hosts := start_group(stack, *group))[0])
         cut_off(second, hosts)
         if arguments.restart:
