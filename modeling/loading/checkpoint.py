@@ -46,9 +46,16 @@ class Checkpoint:
             self._has_cached_weights = any(path.parent.glob("*.safetensors"))
         overrides = _numbers(_parse(options.hf_overrides or "{}", "--hf-overrides"))
         self.config: Config = _without_nulls(_merge(self.json("config.json"), overrides))
+        if "quantization_config" not in self.config:
+            self.config |= self._modelopt_config()
         self.dialects = find_dialects(self.config)
         if self.dialects:
             self.config = self.dialects.translate_config(self.config)
+
+    def _modelopt_config(self) -> Config:
+        """ModelOpt's older exports describe their quantisation only in a file of its own."""
+        described = self.json("hf_quant_config.json", optional=True).get("quantization")
+        return {"quantization_config": {"quant_method": "modelopt"} | described} if isinstance(described, dict) else {}
 
     @cached_property
     def family(self) -> Family:

@@ -10,13 +10,14 @@ from safetensors.torch import load_file
 
 from encoder_service.towers.base import load_towers
 from epd.inspection import inspect
+from llm_service.parallel.layout import ParallelLayout
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.quantised import Scheme
 from modeling.loading.weights import open_weights
 from modeling.options import ModelOptions
 from protocol.errors import SetupError
 from protocol.generation import Sampling, Submit
-from tests.llm_service import engines
+from tests.llm_service import engines, groups
 from tests.llm_service.models.made import prompt_of, write
 from tests.paths import DATA
 
@@ -80,6 +81,35 @@ def test_a_slice_that_cuts_groups_and_words_is_exact(stored, name):
         whole = scheme.read(matrix, (64, 128), published=True).data
         for rows, columns in [(slice(3, 22), slice(32, 64)), (slice(8, 64), slice(32, 96)), (slice(1), slice(96))]:
             assert torch.equal(scheme.read(matrix, (64, 128), rows, columns, published=True).data, whole[rows, columns])
+
+
+def logits_on_ranks(ranks, folders):
+    found = []
+    for folder in folders:
+        engine = engines.start(folder, ranks, enforce_eager=True)
+        if ranks.control.rank:
+            engine.executor.follow()
+        else:
+            found.append(engines.last_logits(engine, Submit("a", prompt_of(24), [], Sampling(1)))[1].tolist())
+            engine.executor.announce("stop")
+    return found
+
+
+def test_two_ranks(stored):
+    """Their slices cut groups of inputs."""
+    layout = ParallelLayout(tp=2, disable_custom_all_reduce=True)
+    found, _ = groups.on_ranks(layout, logits_on_ranks, [stored(name) for name in FORMATS])
+    for name, logits in zip(FORMATS, found, strict=True):
+        torch.testing.assert_close(torch.tensor(logits), expected(name, "logits")[:1], atol=1e-3, rtol=0)
+
+
+def test_modelopt_may_describe_itself_in_a_file_of_its_own(tmp_path, device):
+    folder = assemble("modelopt-nvfp4", tmp_path)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    quantization = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16, "exclude_modules": ["a"]}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {}, "quantization": quantization}))
+    wanted = expected("modelopt-nvfp4", "logits")
+    torch.testing.assert_close(logits_of(folder, device, "float32"), wanted, atol=1e-3, rtol=0)
 
 
 def test_a_packed_tower_is_unpacked(stored):

@@ -1,13 +1,22 @@
 """Each Qwen architecture in each layout of its files, against transformers. Needs no reference folder."""
 
+import copy
+import json
+
 import pytest
 import torch
+from PIL import Image
+from transformers import Qwen2VLImageProcessorPil
 
+from encoder_service.towers.base import load_towers
+from modeling.loading.checkpoint import Checkpoint
+from modeling.options import ModelOptions
+from processors.inputs import Pixels
 from protocol.errors import SetupError
-from protocol.generation import Sampling, Submit
+from protocol.generation import Sampling, Span, Submit
 from tests.llm_service import engines
 from tests.llm_service.models.made import FP8, Made, _quantise, prompt_of
-from tests.llm_service.models.made_qwen import ARCHITECTURES, matrices_of, random_model, rope, save, stacked
+from tests.llm_service.models.made_qwen import ARCHITECTURES, TOKENS, matrices_of, random_model, rope, save, stacked
 
 
 def check(made, device):
@@ -39,6 +48,64 @@ def test_block_fp8_as_published(architecture, tmp_path, device):
     for name, matrix in matrices_of(model):
         matrix.copy_(exact[name])
     check(save(model, tmp_path, stacked(stored, transposed=True) if "VL" in architecture else stored, **FP8), device)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@torch.inference_mode()
+def test_an_image(architecture, tmp_path, device):
+    """From pixels to logits. transformers gives the rotary positions: the goldens check ours."""
+    model = random_model(architecture)
+    save(model, tmp_path, stacked(dict(matrices_of(model)), transposed="VL" in architecture))
+    patch = model.config.vision_config.patch_size
+    settings = {"image_mean": [0.4] * 3, "image_std": [0.3] * 3, "min_pixels": 64, "max_pixels": 1 << 16}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    picture = torch.randint(256, (6 * patch, 10 * patch, 3), dtype=torch.uint8)
+    patches = Qwen2VLImageProcessorPil(**settings, patch_size=patch)(
+        Image.fromarray(picture.numpy()), return_tensors="pt"
+    )
+    image = [TOKENS["vision_start_token_id"], *[TOKENS["image_token_id"]] * 15, TOKENS["vision_end_token_id"]]
+    token_ids = torch.tensor([prompt_of(20) + image + prompt_of(5)])
+    kinds = (token_ids == TOKENS["image_token_id"]).int()
+    expected = model(token_ids, mm_token_type_ids=kinds, **patches).logits[:, -1]
+    positions, _ = model.model.get_rope_index(token_ids, kinds, patches.image_grid_thw)
+
+    tower = load_towers(Checkpoint(ModelOptions(str(tmp_path))), device, torch.float32)["vision"]
+    (rows,) = tower([Pixels(picture[None].numpy(), *picture.shape[:2])])
+    submit = Submit("a", token_ids[0].tolist(), [Span(b"image", 21, 0, 15, 15)], Sampling(1))
+    submit.rotary_positions = positions[:, 0].T.int().numpy().tobytes()
+    engine = engines.start(tmp_path, device, max_num_batched_tokens=29)
+    _, logits = engines.last_logits(engine, submit, {b"image": memoryview(rows.cpu().numpy().tobytes())})
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["Qwen2_5_VL", "Qwen3VL", "Qwen3_5"])
+def test_a_tied_head(architecture, tmp_path, device):
+    model = random_model(architecture)
+    model.lm_head.weight = model.get_input_embeddings().weight
+    tensors = {name: tensor for name, tensor in matrices_of(model) if name != "lm_head.weight"}
+    check(save(model, tmp_path, tensors, tie_word_embeddings=True), device)
+
+
+@torch.inference_mode()
+def test_the_mtp_layer_of_a_moe(tmp_path, device):
+    """Its experts are stored apart, though the main ones are stacked. transformers runs it as a model of one layer."""
+    model = random_model("Qwen3_5Moe")
+    body = model.model.language_model
+    draft = random_model("Qwen3_5Moe", num_hidden_layers=1, layer_types=["full_attention"]).model.language_model
+    join = torch.randn(128, 256) / 16
+    norms = [copy.deepcopy(layer.input_layernorm) for layer in body.layers]
+    tensors = stacked(dict(matrices_of(model)), transposed=False)
+    tensors |= {f"mtp.{name}": tensor for name, tensor in matrices_of(draft) if "embed_tokens" not in name}
+    tensors |= {"mtp.fc.weight": join, "mtp.pre_fc_norm_embedding.weight": norms[0].weight}
+    save(model, tmp_path, tensors | {"mtp.pre_fc_norm_hidden.weight": norms[1].weight})
+
+    engine, prompt = engines.start(tmp_path, device, speculative="mtp", enforce_eager=True), prompt_of(30)
+    answer, logits = engines.last_logits(engine, Submit("a", prompt, [], Sampling(1)))
+    states = body(torch.tensor([prompt]), use_cache=False).last_hidden_state
+    later = body.embed_tokens(torch.tensor([prompt[1:] + answer.token_ids]))
+    joined = torch.cat((norms[0](later), norms[1](states)), -1) @ join.T
+    expected = model.lm_head(draft(inputs_embeds=joined, use_cache=False).last_hidden_state[0, -1])
+    torch.testing.assert_close(logits[1], expected, atol=1e-3, rtol=0)
 
 
 def test_dense_layers_among_sparse_ones(tmp_path, device):
