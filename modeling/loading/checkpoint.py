@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from collections.abc import Collection
 from functools import cached_property
@@ -20,6 +21,11 @@ from protocol.errors import SetupError
 logger = logging.getLogger(__name__)
 
 Config = dict[str, Any]
+
+# Keys that hold numbers in every family's configs.
+_NUMERIC = re.compile(
+    r"(_eps|_epsilon|_factor|_theta|_mean|_std|_pixels|head_dim|hidden_size|intermediate_size)$|^num_.*(heads|layers)$"
+)
 
 
 class Checkpoint:
@@ -45,6 +51,7 @@ class Checkpoint:
             self._revision = path.parent.name
             self._has_cached_weights = any(path.parent.glob("*.safetensors"))
         overrides = _numbers(_parse(options.hf_overrides or "{}", "--hf-overrides"))
+        _check_numbers(overrides, "--hf-overrides")
         self.config: Config = _without_nulls(_merge(self.json("config.json"), overrides))
         if "quantization_config" not in self.config:
             self.config |= self._modelopt_config()
@@ -133,7 +140,10 @@ class Checkpoint:
     def json(self, name: str, *, optional: bool = False) -> Config:
         path = self.find(name) if optional else self.file(name)
         found = {} if path is None else _parse(path.read_bytes(), f"{name} of {self.name}")
-        return _numbers(found) if name.endswith("config.json") and name != "tokenizer_config.json" else found
+        if name.endswith("config.json") and name != "tokenizer_config.json":
+            found = _numbers(found)
+            _check_numbers(found, f"{name} of {self.name}")
+        return found
 
 
 def _parse(text: str | bytes, what: str) -> Config:
@@ -155,6 +165,16 @@ def _numbers(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d+)?", value):
         value = float(value)
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
+
+
+def _check_numbers(config: Config, what: str) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_numbers(value, what)
+        elif value is not None and _NUMERIC.search(key):
+            items = value if isinstance(value, list) else [value]
+            if not all(isinstance(item, int | float) and math.isfinite(item) for item in items):
+                raise SetupError(f"{what} sets {key} to {value!r}, but it must hold finite numbers.")
 
 
 def _without_nulls(config: Config) -> Config:

@@ -28,6 +28,7 @@ class QwenProcessor(Processor):
         config = checkpoint.config
         self._vision = config["vision_config"]
         self._image, video = read_media_settings(checkpoint)
+        self._image_areas = self._image["min_pixels"], self._image["max_pixels"]
         self._video = _SAMPLING | video
         for key in ("do_resize", "do_rescale", "do_normalize"):
             if False in (self._image.get(key), video.get(key)):
@@ -43,7 +44,7 @@ class QwenProcessor(Processor):
         super().__init__(checkpoint, dtype, limits, markers, [self._image, video], {"": r"(model\.)?visual\."})
 
     def _plan_still(self, size: Size, name: bytes, options: MediaOptions) -> Iterator[Piece]:
-        least, most = self._areas(self._image["min_pixels"], self._image["max_pixels"], options)
+        least, most = self._areas(*self._image_areas, options)
         picture = self._picture(size, least, most, options)
         yield from (OPENING, self._rows(self._unit(name, picture), picture, "image"), CLOSING)
 

@@ -102,6 +102,12 @@ def test_numbers_are_read_however_they_are_spelt():
     assert model.norm.eps == 1e-5
 
 
+@pytest.mark.parametrize("value", ['"N/A"', "NaN", "[1, null]"])
+def test_what_should_be_a_number_is_refused_by_its_key(value):
+    with pytest.raises(SetupError, match="sets layernorm_epsilon to"):
+        load(MIMO_CHECKPOINT, hf_overrides=f'{{"layernorm_epsilon": {value}}}')
+
+
 def test_a_shared_expert_of_text_01_is_refused_unless_it_is_empty(made):
     assert load(made("text01").folder, hf_overrides='{"shared_intermediate_size": [0]}').blocks
     for change in ({"shared_intermediate_size": 8}, {"shared_intermediate_size": [0, 8]}, {"num_local_experts": [4]}):
