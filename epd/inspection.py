@@ -78,8 +78,8 @@ def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
 
     whole = build_rank(outline, ParallelLayout(), target.dtype)
     parts = [["Service", "Loads", "Tensors", "In memory", "From"], part("llm", "language model", whole)]
-    if isinstance(whole, MimoDecoder) and (draft := load_mtp(outline, whole, None)).layers:
-        parts.append(part("llm", f"{_count(len(draft.layers), 'MTP layer')}, with --speculative mtp", draft, whole))
+    if isinstance(whole, MimoDecoder) and (draft := load_mtp(outline, whole, None)).num_guesses:
+        parts.append(part("llm", f"{_count(draft.num_guesses, 'MTP layer')}, with --speculative mtp", draft, whole))
     if isinstance(whole, Qwen35Decoder) and has_qwen_mtp(outline, whole):
         parts.append(part("llm", "1 MTP layer, with --speculative mtp", load_mtp(outline, whole, None), whole))
     outline.stores.clear()

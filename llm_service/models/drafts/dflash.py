@@ -64,7 +64,7 @@ class DFlashLayer:
             value_factor=config.get("attention_value_scale", 1.0),
             norm=norm,
         )
-        self.is_causal: bool = config.get("is_causal", config.get("causal", _is_listed_as_sliding(config, index)))
+        self.is_causal = bool(config.get("is_causal", config.get("causal", _is_listed_as_sliding(config, index))))
         self.project_context = Linear(self.attention.qkv.matrix[self.attention.widths[0] :])
         self.key_norm = replace(norm, gains=norm.gains[shard.tp.share(heads.num_queries) :])
 
@@ -76,7 +76,8 @@ class DFlashLayer:
         no_queries = k[:, :0]
         turns = batch.turns(attention.frequencies)
         slots = batch.slots[attention.state.window]
-        rotate_and_store(no_queries, k, v, turns, *attention.state.tensors, slots, v_factor=attention.value_factor)
+        k_cache, v_cache = attention.state.tensors
+        rotate_and_store(no_queries, k, v, turns, k_cache, v_cache, slots, v_factor=attention.value_factor)
 
     def __call__(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
         batch = replace(batch, sequences=replace(batch.sequences, is_causal=self.is_causal))
