@@ -13,7 +13,8 @@ from PIL import Image
 
 SLACK = 64  # bytes: some programs count their own header into the length
 PLACEHOLDER = 10**9  # a program that streams a file cannot know its length, and states at least this
-OPENING = re.compile(rb"\0\0\0.ftyp|RIFF....(WAVE|AVI )|FORM....AIF|\x1a\x45\xdf\xa3.{1,8}\x42\x86", re.DOTALL)
+# Apart, and each starting with fixed bytes, they are searched for several times faster than as one pattern.
+OPENINGS = (rb"ftyp(?<=\0\0\0.ftyp)", rb"RIFF....(WAVE|AVI )", rb"FORM....AIF", rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86")
 TAGS = (b"ID3", b"TAG", b"APETAGEX")
 
 
@@ -37,7 +38,8 @@ def is_joined(data: bytes, container: InputContainer) -> bool:
     """Whether another file follows, which FFmpeg would leave out."""
     if container.format.name == "gif":
         return b"\0;GIF89a" in data
-    return OPENING.search(data, _stated_end(data, container)) is not None
+    end = _stated_end(data, container)
+    return any(re.compile(opening, re.DOTALL).search(data, end) for opening in OPENINGS)
 
 
 def runs_on(data: bytes, container: InputContainer) -> bool:
