@@ -47,7 +47,8 @@ def _arguments(matrix: Matrix, tile: RowTile) -> dict[str, Any]:
 def matvec(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     tile = choose_row_tile(matrix, "dense")
     out = x.new_empty(len(x), matrix.num_outputs, dtype=dtype)
-    _matvec[len(x), triton.cdiv(matrix.num_outputs, tile.outputs)](x, x.stride(0), out, **_arguments(matrix, tile))
+    # Only a grid's first axis may exceed 65,535, as a vocabulary does.
+    _matvec[triton.cdiv(matrix.num_outputs, tile.outputs), len(x)](x, x.stride(0), out, **_arguments(matrix, tile))
     return out
 
 
@@ -122,8 +123,8 @@ def _matvec(
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0)
-    first = tl.program_id(1) * TILE_OUT
+    token = tl.program_id(1)
+    first = tl.program_id(0) * TILE_OUT
     prefetch_rows(data, scale, first, TILE_OUT, FORMAT, OUTPUTS, INPUTS, GROUP)
     await_inputs()
     outputs = first + tl.arange(0, TILE_OUT)

@@ -28,6 +28,11 @@ def test_other_codes_of_four_bits(device, dtype, format, num_tokens, inputs):
 
 
 @needs_gpu
+def test_one_token_against_a_whole_vocabulary(device):
+    check(random_matrix("plain", 70_000, 4096, dtype=torch.bfloat16, device=device), 1, torch.bfloat16, device)
+
+
+@needs_gpu
 @pytest.mark.parametrize(
     ("format", "outputs", "inputs"),
     [
