@@ -1,6 +1,6 @@
-"""vllm-router in front of two replicas: the goldens, each policy's prefix hit rate, and a replica stopped under load.
+"""vllm-router in front of two replicas: each policy's prefix hit rate, or the goldens while a replica is stopped.
 
-pip install vllm-router && python -m benchmarks.router
+pip install vllm-router && python -m benchmarks.router policies
 """
 
 import argparse
@@ -13,7 +13,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -82,7 +83,8 @@ def is_serving(url: str) -> bool:
 
 
 def ask(client: openai.OpenAI, case: goldens.Case) -> None:
-    case.check(client.chat.completions.create(model="tiny", **case.request(ignore_eos=True)))
+    headers = {"x-session-id": uuid.uuid4().hex}
+    case.check(client.chat.completions.create(model="tiny", extra_headers=headers, **case.request(ignore_eos=True)))
 
 
 def hit_rate(client: openai.OpenAI, seed: int, row: Row) -> float:
@@ -146,35 +148,39 @@ def stop_under_load(client: openai.OpenAI, victim: servers.Server, number: signa
     print(f"{number.name} to a replica with requests in progress: all {len(answered)} answers are the goldens'.")
 
 
+def compare_policies(program: str, start_replica: Callable[[], servers.Server]) -> None:
+    replicas = [start_replica(), start_replica()]
+    print("Policy            Picture  x-session-id  Cached  Requests to each")
+    for seed, row in enumerate(ROWS):
+        before = [replica.metric("epd_requests_total") for replica in replicas]
+        with router(program, row.policy, replicas) as client:
+            rate = hit_rate(client, seed, row)
+        counts = [int(replica.metric("epd_requests_total") - n) for replica, n in zip(replicas, before, strict=True)]
+        print(f"{row.policy:<18}{row.has_picture!s:<9}{row.has_session!s:<14}{rate:<8.1%}{counts}", flush=True)
+    print(f"One replica, with no router: {hit_rate(replicas[0].client, len(ROWS), ROWS[0]):.1%}")
+
+
+def stop_replicas(program: str, start_replica: Callable[[], servers.Server]) -> None:
+    survivor = start_replica()
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        victim = start_replica()
+        with router(program, "consistent_hash", [survivor, victim]) as client:
+            stop_under_load(client, victim, number)
+
+
 def main() -> None:
+    items = {"policies": compare_policies, "stops": stop_replicas}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("item", choices=items)
     parser.add_argument("--router", type=Path, default="vllm-router", help="its executable")
-    program = str(parser.parse_args().router)
+    arguments = parser.parse_args()
     with ExitStack() as stack:
 
         def start_replica() -> servers.Server:
             flags = ["--dtype=float32", "--served-model-name=tiny", "--log-level=warning"]
             return stack.enter_context(servers.llm(MIMO_CHECKPOINT, *flags))
 
-        replicas = [start_replica(), start_replica()]
-        print("Policy            Picture  x-session-id  Cached  Requests to each")
-        for seed, row in enumerate(ROWS):
-            before = [replica.metric("epd_requests_total") for replica in replicas]
-            with router(program, row.policy, replicas) as client:
-                rate = hit_rate(client, seed, row)
-            counts = [
-                int(replica.metric("epd_requests_total") - n) for replica, n in zip(replicas, before, strict=True)
-            ]
-            print(f"{row.policy:<18}{row.has_picture!s:<9}{row.has_session!s:<14}{rate:<8.1%}{counts}", flush=True)
-        print(f"One replica, with no router: {hit_rate(replicas[0].client, len(ROWS), ROWS[0]):.1%}")
-
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            victim = replicas.pop() if len(replicas) > 1 else start_replica()
-            with router(program, "consistent_hash", [*replicas, victim]) as client:
-                for case in (cases := goldens.cases("mimo")):
-                    ask(client, case)
-                print(f"{len(cases)} goldens, with images, video and audio, are right through the router.")
-                stop_under_load(client, victim, number)
+        items[arguments.item](str(arguments.router), start_replica)
 
 
 if __name__ == "__main__":
