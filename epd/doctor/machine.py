@@ -31,13 +31,6 @@ _COMPILED_FOR = ((8, 0), (8, 6), (8, 9), (10, 0), (12, 0))  # and never run on
 _RUN_ON = (9, 0)
 _SHARED_BYTES_A_RANK = 128 << 20  # NCCL's buffers between cards without peer access
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_KERNEL_TRIAL = """
-import sys, torch
-from modeling.kernels.activation import silu_mul
-x = torch.randn(4, 256, device=sys.argv[1])
-torch.cuda.set_device(x.device)
-torch.testing.assert_close(silu_mul.triton(x), silu_mul.twin(x), atol=1e-3, rtol=1e-3)
-"""
 
 
 def check_software() -> Finding:
@@ -87,14 +80,18 @@ def check_compiler(settings: Settings) -> Finding:
         raise SetupError("Triton needs a C compiler. Install gcc and libc6-dev, or name one in CC.")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise SetupError("Triton needs Python's headers. Install python3-dev.")
+    try_kernel(device)
+    return Finding(f"Triton {metadata.version('triton')} built a kernel with {compiler}, and its result is right.")
+
+
+def try_kernel(device: torch.device) -> None:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-c", _KERNEL_TRIAL, str(device)]
+    command = [sys.executable, "-P", "-m", "epd.doctor.kernel", str(device)]
     if (trial := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
         raise SetupError(
             "\n".join(["A Triton kernel did not run:", *trial.stderr.splitlines()[-3:]])
             + "\nCheck that TRITON_CACHE_DIR or the home folder can be written, and that Triton is torch's own version."
         )
-    return Finding(f"Triton {metadata.version('triton')} built a kernel with {compiler}, and its result is right.")
 
 
 def check_shared_memory(settings: Settings) -> Finding:

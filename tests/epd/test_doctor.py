@@ -10,6 +10,7 @@ import torch
 from epd import preflight
 from epd.cli import main
 from epd.doctor import machine, model, trial
+from protocol.errors import SetupError
 from tests import hubs
 from tests.paths import KIMI
 
@@ -66,6 +67,13 @@ def test_a_layout_that_changes_an_answer_fails(wrong, doctor, monkeypatch):
     found = doctor(KIMI, "--tp=2", "--device=cpu")
     assert failures(found) == ["Layout"]
     assert "Do not serve in this layout" in found["Layout"]
+
+
+def test_the_trial_kernel_runs_and_a_failure_shows_its_cause(device):
+    pytest.importorskip("triton")
+    machine.try_kernel(device)  # through the interpreter, where there is no GPU
+    with pytest.raises(SetupError, match=r"(?s)did not run:.*Error.*TRITON_CACHE_DIR"):
+        machine.try_kernel(torch.device("cuda:99"))
 
 
 def test_collectives_that_hang_fail(doctor, monkeypatch):
