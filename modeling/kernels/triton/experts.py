@@ -45,12 +45,20 @@ def choose_tilings(tokens_each: int, gate_up: Matrix, down: Matrix, dtype: torch
     # Half as much again as the mean, so that most experts fit one tile and are read once.
     wanted = tokens_each if tokens_each <= 8 else 3 * tokens_each // 2
     tile = choose_tile(wanted, gate_up, dtype)
-    up = Tiling(tile, tail=32 if tile.tokens >= 128 else 0, band=8 if tokens_each > 4 * tile.tokens else 1)
+    has_tail = tile.tokens >= 128 or tokens_each > tile.tokens >= 64
+    up = Tiling(tile, tail=32 if has_tail else 0, band=8 if tokens_each > 4 * tile.tokens else 1)
     if down.num_inputs > NARROW or dtype == torch.float32:
         return up, up
-    tokens = min(tile.tokens, 128 if this_card().is_hopper else 64)
-    narrow = Tile(tokens, 64, NARROW, warps=2 if tokens == 16 else 4, stages=4 if tokens == 8 else 3)
-    return up, Tiling(fitted(narrow, down), columns=16 if tokens_each > 64 else 8, tail=64 if tokens == 128 else 0)
+    if tokens_each == 0 and gate_up.format == "fp8":  # few programs, so each needs more loads in flight
+        up = Tiling(fitted(tile._replace(inputs=512), gate_up))
+    return up, _narrow_tiling(tokens_each, min(tile.tokens, 128 if this_card().is_hopper else 64), down)
+
+
+def _narrow_tiling(tokens_each: int, tokens: int, down: Matrix) -> Tiling:
+    tile = fitted(Tile(tokens, 64, NARROW, warps=2 if tokens == 16 else 4, stages=4 if tokens == 8 else 3), down)
+    num_shares = 4 if 16 < tokens_each <= 64 else 8  # programs for each tile of pairs
+    columns = 16 if tokens_each > 64 else triton.cdiv(down.num_outputs, tile.outputs * num_shares)
+    return Tiling(tile, columns, tail=64 if tokens == 128 else 0)
 
 
 def run_experts(
@@ -138,11 +146,12 @@ def _project_tile(
 ) -> None:  # fmt: skip
     places = tl.arange(0, TILE_TOKENS)
     live = places < num_pairs
-    pairs = tl.load(order + places, live, 0).to(tl.int64)
+    pairs = tl.load(order + tl.minimum(places, num_pairs - 1)).to(tl.int64)
     x_rows = x + pairs // PAIRS_PER_ROW * x_stride
     if COLUMNS > 1:
         tl.static_assert(INPUTS <= TILE_IN)
-        inputs = load_inputs(x_rows, live, 0, INPUTS, TILE_IN, PHASED)
+        every = tl.full((TILE_TOKENS,), True, tl.int1)  # the last token again is faster here than a mask
+        inputs = load_inputs(x_rows, every, 0, INPUTS, TILE_IN, PHASED)
         for index in range(COLUMNS):
             rows = first_row + _rows_of(column + index, OUTPUTS, GATED, PHASE_OUT, TILE_OUT)
             total = tl.zeros((TILE_OUT, TILE_TOKENS), tl.float32)

@@ -28,7 +28,7 @@ def choose_dense_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> tu
     num_processors = this_card().num_processors
     is_small = matrix.num_outputs < 32 * num_processors and num_tokens > 8
     if dtype != torch.float32 and (is_small or matrix.format == "plain"):
-        tile = fitted(Tile(32 if num_tokens <= 64 else 128, 64, 128, 4, 4), matrix)
+        tile = fitted(Tile(min(max(triton.next_power_of_2(num_tokens) // 2, 32), 128), 64, 128, 4, 4), matrix)
     if matrix.num_inputs <= 1024:
         return tile, 1
     num_warps = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(matrix.num_outputs, tile.outputs) * tile.warps

@@ -32,6 +32,8 @@ class RowTile(NamedTuple):
 
 def choose_row_tile(matrix: Matrix, role: Literal["dense", "up", "down"]) -> RowTile:
     inputs = triton.next_power_of_2(matrix.num_inputs)
+    if matrix.format == "int4":
+        return RowTile(8, min(inputs, 2048), 1 if inputs <= 1024 else 2)
     if role == "down" and inputs <= 256:
         return RowTile(32, inputs, 8) if matrix.format == "fp8" else RowTile(16, inputs, 2)
     if inputs > 4096:

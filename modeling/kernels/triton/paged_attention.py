@@ -63,15 +63,10 @@ class Queries(NamedTuple):
 def choose_tile(num_rows: int, queries: Queries, cache: Cache, *, short: bool) -> Tile:
     """For sequences with up to `num_rows` pairs of a new token and a query head, for each KV head."""
     wide = cache.key_width > 256
-    is_fp8 = cache.k_front.element_size() == 1
     if queries.out.dtype == torch.float32:
         return Tile(16, 16, 8 if wide else 4, 1, min_keys=32)
     if short:
-        rows = min(max(triton.next_power_of_2(num_rows), 16), 64 if this_card().is_hopper else 32)
-        if wide:
-            tile = Tile(rows, 32, 4, 3, 2, 64) if rows == 16 else Tile(rows, 32, 8, 3, 1, 64)
-        else:
-            tile = Tile(rows, 128 if is_fp8 else 64, 4, 3, 2)
+        tile = _decode_tile(num_rows, queries.window, cache)
     elif wide:
         tile = Tile(64 if this_card().is_hopper else 32, 32, 8, 3, min_keys=1024)
     elif queries.window:
@@ -81,6 +76,20 @@ def choose_tile(num_rows: int, queries: Queries, cache: Cache, *, short: bool) -
         is_large = fills_twice and cache.table is None and cache.value_width <= 128 and this_card().is_hopper
         tile = Tile(256 if is_large else 128, 64, 8, 3, min_keys=1024)
     return _fitted(tile, cache)
+
+
+def _decode_tile(num_rows: int, window: int | None, cache: Cache) -> Tile:
+    rows = min(max(triton.next_power_of_2(num_rows), 16), 64 if this_card().is_hopper else 32)
+    is_fp8 = cache.k_front.element_size() == 1
+    if cache.key_width > 256:
+        if rows > 16:
+            return Tile(rows, keys=32, warps=8, depth=3, min_keys=64)
+        keys = 64 if is_fp8 else 32
+        return Tile(rows, keys, warps=4, depth=3, occupancy=2, min_keys=keys)
+    if rows == 16 and window and window <= 128:
+        return Tile(rows, keys=128, warps=4, depth=1, occupancy=2)
+    keys = 128 if is_fp8 else 64
+    return Tile(rows, keys, warps=4, depth=3, occupancy=2, min_keys=keys)
 
 
 def _fitted(tile: Tile, cache: Cache) -> Tile:

@@ -24,11 +24,11 @@ def sort_pairs(chosen: Tensor, shares: Tensor, first: int, num_experts: int, til
     num_pairs = chosen.numel()
     num_tiles = min(num_pairs, num_pairs // tile_tokens + num_experts)
     pairs = SortedPairs(chosen.new_empty(num_pairs), chosen.new_empty(num_tiles, 3), torch.empty_like(shares))
-    block = 128 if num_tokens <= 256 else 1024
+    block = 128 if num_tokens <= 256 else 512
     _sort[(num_experts,)](
         chosen, shares, *pairs, num_tokens, num_tiles, first,
         TOP_K=top_k, CHOICES=triton.next_power_of_2(top_k), TILE_TOKENS=tile_tokens, BLOCK=block,
-        num_warps=4 if block == 128 else 8, launch_pdl=can_overlap(),
+        launch_pdl=can_overlap(),
     )  # fmt: skip
     return pairs
 

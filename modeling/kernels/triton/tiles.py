@@ -43,7 +43,9 @@ def choose_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
 def _phased_tile(tokens: int) -> Tile:
     if tokens == 8:
         return Tile(8, 64, 256, 4, 4)
-    return Tile(tokens, 128, 256, 4, 3) if tokens <= 32 else Tile(64, 128, 128, 4, 4)
+    if tokens <= 32:
+        return Tile(tokens, 128, 256, 4, 3)
+    return Tile(64, 128, 256, 4, 2) if this_card().is_hopper else Tile(64, 128, 128, 4, 4)
 
 
 def _unpacked_tile(tokens: int, matrix: Matrix) -> Tile:

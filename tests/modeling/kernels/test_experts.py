@@ -3,8 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from modeling.kernels.activation import silu_gate
 from modeling.kernels.experts import route, run_experts, takes_fp8_activations
 from modeling.kernels.triton import experts as experts_triton
+from modeling.kernels.triton import fp8_experts
+from modeling.kernels.triton.sorting import sort_pairs
 from modeling.kernels.triton.tiles import Tile
 from modeling.matrix import noting_blocks
 from tests.modeling.kernels.matrices import random_matrix
@@ -61,21 +64,49 @@ def in_blocks(matrix):
     return noting_blocks(replace(matrix, scale=matrix.scale[:, ::128].repeat_interleave(128, 1)))
 
 
-@pytest.mark.parametrize(
-    ("count", "width", "hidden", "num_tokens"),
-    [(3, 256, 128, 70), (2, 128, 256, 1), on_gpu(16, 256, 4096, 2100), on_gpu(16, 2048, 4096, 300)],
-)
-def test_fp8_activations(device, count, width, hidden, num_tokens):
+def make_block_experts(count, width, hidden, num_tokens, device):
+    """The arguments of `run_experts`."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     by_row = make_experts("fp8", count, width, hidden, dtype=dtype, device=device)
     experts = [in_blocks(matrix) for matrix in by_row]
     assert all(map(takes_fp8_activations, experts)) and not any(noting_blocks(matrix).in_blocks for matrix in by_row)
-    args = strided(num_tokens, hidden, dtype=dtype, device=device), *experts, *choose(num_tokens, count + 1, 2, device)
+    return strided(num_tokens, hidden, dtype=dtype, device=device), *experts, *choose(num_tokens, count + 1, 2, device)
+
+
+@pytest.mark.parametrize("sizes", [(3, 256, 128, 70), (2, 128, 256, 1), on_gpu((16, 2048, 4096, 300))])
+def test_fp8_activations(device, sizes):
+    args = make_block_experts(*sizes, device)
     assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
     rounded = run_experts.triton(*args, fp8_activations=True)
-    # Sums in another order may round a value to the next FP8 one.
     assert_rows_close(rounded, run_experts.twin(*args, fp8_activations=True), 2e-2)
     assert_rows_close(rounded, run_experts.twin(*args), 8e-2)
+
+
+@pytest.mark.parametrize("sizes", [(2, 256, 128, 210), on_gpu((16, 256, 4096, 2100))])
+def test_each_product_of_narrow_fp8_experts(device, sizes):
+    """Apart, since among so many rows some large activation lies on a tie, and rounds the other way in the twin."""
+    x, gate_up, down, chosen, shares = make_block_experts(*sizes, device)
+    count = len(down.data)
+    up_tiling, down_tiling = fp8_experts.choose_fp8_tilings(chosen.numel() // count, down)
+    x = x.contiguous()
+    pairs = sort_pairs(chosen, shares, 0, count, up_tiling.tokens)
+    tokens = fp8_experts.round_rows(x)
+    inner = fp8_experts.project_up(tokens, gate_up, pairs, up_tiling, top_k=2)
+    parts = fp8_experts.project_down(inner, down, pairs, down_tiling, x.dtype)
+    order = pairs.order[: (chosen < count).sum()].long()
+    for expert in range(count):
+        (places,) = (chosen.flatten()[order] == expert).nonzero(as_tuple=True)
+        exact = silu_gate.twin(widened(tokens)[order[places] // 2] @ gate_up[expert].dense(torch.float32).T)
+        got = widened(inner)[places]
+        half_steps = exact.abs() / 16  # FP8 has three bits after the point
+        assert ((got - exact).abs() <= half_steps + 2e-3 * exact.abs().amax(1, keepdim=True)).all()
+        assert_rows_close(parts[order[places]], (got @ down[expert].dense(torch.float32).T).to(x.dtype))
+    whole = x, gate_up, down, chosen, shares
+    assert_rows_close(run_experts.triton(*whole, fp8_activations=True), run_experts.twin(*whole), 8e-2)
+
+
+def widened(rounded):
+    return rounded.values.float() * rounded.scales.repeat_interleave(128, 1)
 
 
 def test_an_expert_that_overflows_the_largest_tile(device, monkeypatch):
