@@ -35,6 +35,7 @@ class Engine:
         A pipeline instead keeps one step in each stage.
         """
         self.scheduler = scheduler
+        scheduler.settles_late = True
         self.executor = executor
         self.plan_ahead = plan_ahead
         self._num_stages = num_stages
@@ -86,6 +87,7 @@ class Engine:
         plan.step.census = self._is_census_due()
         if plan.step or plan.handed_over:
             self._in_flight.append((plan, self.executor.start(plan)))
+            self.scheduler.settle(plan)
             num_left_running = self._num_steps_ahead(plan)
         elif self._in_flight:
             num_left_running = len(self._in_flight) - 1

@@ -116,11 +116,18 @@ class CacheManager:
             self._extend(request, index, stop + self.margin, step)
 
     def settle(self, request: Request, snapshots: list[StateCopy]) -> None:
-        """After a step is planned: offers the pages it filled for reuse, and frees those that left a window."""
-        num_known = min(request.num_computed, len(request.token_ids))
-        self._publish(request, num_known)
+        """After a step is planned: both of the two below."""
+        self.plan_snapshot(request, snapshots)
+        self.share_pages(request)
+
+    def plan_snapshot(self, request: Request, snapshots: list[StateCopy]) -> None:
         if request.num_computed in self._snapshot_stops(request):
             self._snapshot(request, snapshots)
+
+    def share_pages(self, request: Request) -> None:
+        """Offers the pages that its planned step fills for reuse, and frees those that left a window."""
+        num_known = min(request.num_computed, len(request.token_ids))
+        self._publish(request, num_known)
         self._slide_windows(request, num_known)
 
     def release(self, request: Request) -> None:

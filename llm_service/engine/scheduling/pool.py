@@ -30,7 +30,9 @@ class Pool:
         elif page in self._hash_of:
             del self._page_of[self._hash_of.pop(page)]
         assert page, "the pool is full"
-        return self.hold(page)
+        self._idle.pop(page, None)
+        self._holders[page] = 1
+        return page
 
     def hold(self, page: int) -> int:
         self._idle.pop(page, None)
@@ -47,7 +49,8 @@ class Pool:
 
     def publish(self, page: int, digest: bytes) -> None:
         if digest not in self._page_of:
-            self._page_of[digest], self._hash_of[page] = page, digest
+            self._page_of[digest] = page
+            self._hash_of[page] = digest
 
     def find(self, digest: bytes) -> int:
         """0 if it is not cached."""

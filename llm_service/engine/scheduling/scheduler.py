@@ -52,6 +52,7 @@ class Scheduler:
         self.imports = Imports(caches)
         self.exports = Exports(caches, max_step_tokens)
         self.governor = governor
+        self.settles_late = False  # set by a caller that starts each planned step, and then calls `settle` itself
         self._pacer = pacer
         self._max_step_tokens = max_step_tokens
         self._overlap = overlap
@@ -98,11 +99,18 @@ class Scheduler:
         for advance in sorted(filter(None, advances)):
             first_row += self._add_chunk(plan, advance.request, advance.stop, first_row)
         self.exports.plan(plan)
-        for request in plan.handed_over:
-            self._finish(request)
         if self._pacer:
             self._pacer.begin(plan.step)
+        if not self.settles_late:
+            self.settle(plan)
         return plan
+
+    def settle(self, plan: Plan) -> None:
+        """The part of planning that the device need not wait for. Hashing a long prompt takes milliseconds."""
+        for request in plan.requests:
+            self.caches[request.lane].share_pages(request)
+        for request in plan.handed_over:
+            self._finish(request)
 
     def commit(self, plan: Plan, sampled: Sampled) -> list[Output]:
         outputs = list(self.exports.outputs(plan, sampled.exported))
@@ -257,7 +265,7 @@ class Scheduler:
                 row = first_row + span.start - chunk.start
                 plan.step.spans.append(Span(span.key, start=row, offset=span.offset, count=span.count, num_rows=0))
             self.units.advance(request)
-        self.caches[request.lane].settle(request, plan.step.snapshots)
+        self.caches[request.lane].plan_snapshot(request, plan.step.snapshots)
         return len(chunk.token_ids)
 
     def _accept(self, request: Request, token_ids: list[int], logprobs: list[Logprob] | None) -> Output:
