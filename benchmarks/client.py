@@ -73,7 +73,8 @@ def connect(timeout: float = 120) -> httpx.AsyncClient:
 
 
 async def ask(http: httpx.AsyncClient, server: Server, body: Json) -> Answer:
-    content, start = json.dumps(body), time.perf_counter()
+    content = json.dumps(body)
+    start = time.perf_counter()
     async with http.stream("POST", server.url + ROUTE, content=content) as response:
         answer = Answer(response.status_code, time.perf_counter() - start)
         await response.aread()
@@ -90,7 +91,8 @@ async def ask(http: httpx.AsyncClient, server: Server, body: Json) -> Answer:
 
 async def ask_and_leave(server: Server, body: Json, seconds: float) -> None:
     """Sends the whole request, so that the server is sure to count it, and hangs up a little later."""
-    url, content = httpx.URL(server.url), json.dumps(body).encode()
+    url = httpx.URL(server.url)
+    content = json.dumps(body).encode()
     _, writer = await asyncio.open_connection(url.host, url.port)
     writer.write(f"POST {ROUTE} HTTP/1.1\r\nHost: epd\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content)
     await asyncio.sleep(seconds)

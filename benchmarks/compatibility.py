@@ -20,7 +20,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from tests import servers
 from tests.paths import SMOLVLM
 
-NUM_QUESTIONS, NUM_IMAGES = 40, 4
+NUM_QUESTIONS = 40
+NUM_IMAGES = 4
 LOGPROB_TOLERANCE = 1e-3
 TASKS = {
     "local_mc": {
@@ -40,7 +41,8 @@ TASKS = {
 
 def write_tasks(folder: Path) -> None:
     """Sums that a small model gets partly right, so that equal scores mean something."""
-    chance, lines = random.Random(0), []
+    chance = random.Random(0)
+    lines = []
     for _ in range(NUM_QUESTIONS):
         a, b = chance.randrange(2, 13), chance.randrange(2, 13)
         choices = [str(a + b + offset) for offset in chance.sample(range(-1, 3), 4)]
@@ -56,7 +58,8 @@ def save_text_model(model: str, folder: Path) -> None:
     """lm_eval's `hf` back end loads only text models, so transformers writes this one's decoder out alone."""
     whole = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     decoder = AutoModelForCausalLM.from_config(whole.config.text_config)
-    decoder.model, decoder.lm_head = whole.model.text_model, whole.lm_head
+    decoder.model = whole.model.text_model
+    decoder.lm_head = whole.lm_head
     decoder.generation_config = whole.generation_config
     decoder.save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)

@@ -50,7 +50,8 @@ def write(name: str, folder: Path, num_layers: int) -> tuple[Config, Model]:
 
 
 def most_layers(name: str, folder: Path, device: torch.device, num_bytes: Callable[[Model], float]) -> int:
-    free, count = torch.cuda.mem_get_info(device)[0] - WORKING_BYTES, 1
+    free = torch.cuda.mem_get_info(device)[0] - WORKING_BYTES
+    count = 1
     while num_bytes(write(name, folder, count + 1)[1]) + (count + 1) * LAYER_CACHE_BYTES <= free:
         count += 1
     return count
@@ -64,10 +65,13 @@ def start(folder: Path, device: torch.device, **options: Any) -> Driver:
 
 
 def measure(driver: Driver, name: str, model: Model, rates: Rates) -> list[Row]:
-    (single, batched, prefill), num_experts, rows = TARGETS[name], model.layers[-1].num_experts, []
+    (single, batched, prefill) = TARGETS[name]
+    num_experts = model.layers[-1].num_experts
+    rows = []
     for batch in BATCHES:
         seconds, touched, lengths = driver.time_decode(batch, CONTEXT)
-        floor, target = rates.floor(model.bytes_read(lengths, touched)), single if batch == 1 else batched
+        floor = rates.floor(model.bytes_read(lengths, touched))
+        target = single if batch == 1 else batched
         rows.append(Row(f"Decode, batch {batch}", seconds, floor, target, f"{touched:.0f} of {num_experts}"))
     for batch, length in PREFILLS:
         seconds, touched = driver.time_prefill(batch, length)
@@ -82,7 +86,8 @@ def measure_drafts(driver: Driver, num_drafts: int, plain: list[Row]) -> str:
     for batch, row in zip(BATCHES, plain, strict=False):
         seconds = driver.time_decode(batch, CONTEXT)[0]
         # If each draft is accepted with chance a, given those before it, a step yields 1 + a + a**2 + ... tokens.
-        chances, cost = np.linspace(0, 1, 1001), seconds / row.seconds
+        chances = np.linspace(0, 1, 1001)
+        cost = seconds / row.seconds
         even = np.interp(cost, np.polyval(np.ones(num_drafts + 1), chances), chances)
         verdict = f"even at {even:.0%}" if cost <= num_drafts + 1 else "never even"
         cells.append(f"batch {batch}: {seconds * 1e3:.2f} ms, {cost:.2f} plain steps, {verdict}")
@@ -92,7 +97,8 @@ def measure_drafts(driver: Driver, num_drafts: int, plain: list[Row]) -> str:
 def measure_peer(name: str, config: Config, device: torch.device) -> list[str]:
     from benchmarks.transformers_peer import Peer
 
-    peer, cells = Peer(name, config, device), []
+    peer = Peer(name, config, device)
+    cells = []
     for run, *arguments in [(peer.decode, n, CONTEXT) for n in BATCHES] + [(peer.prefill, *p) for p in PREFILLS]:
         try:
             cells.append(f"{run(*arguments) * 1e3:.1f}")

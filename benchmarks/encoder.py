@@ -70,8 +70,11 @@ def video(seconds: int) -> Iterator[bytes]:
         for shift in range(0, seconds * RATE, GROUP_FRAMES):
             for packet in packets:
                 copy = av.Packet(bytes(packet))
-                copy.pts, copy.dts, copy.time_base = packet.pts + shift, packet.dts + shift, packet.time_base
-                copy.stream, copy.is_keyframe = stream, packet.is_keyframe
+                copy.pts = packet.pts + shift
+                copy.dts = packet.dts + shift
+                copy.time_base = packet.time_base
+                copy.stream = stream
+                copy.is_keyframe = packet.is_keyframe
                 container.mux(copy)
     yield file.getvalue()
 
@@ -140,7 +143,8 @@ async def service_rate(url: str, processor: Processor, works: list[Work]) -> flo
         async with asyncio.timeout(30):
             while not pool.num_encoders:
                 await asyncio.sleep(0.02)
-        warm, timed = works[: len(works) // 16 + 2], works[len(works) // 16 + 2 :]
+        warm = works[: len(works) // 16 + 2]
+        timed = works[len(works) // 16 + 2 :]
         await asyncio.gather(*map(encode, warm))
         start = time.perf_counter()
         await asyncio.gather(*map(encode, timed))

@@ -113,7 +113,8 @@ def orders(rng: random.Random) -> Iterator[Order]:
     manifest = json.loads((MEDIA / "manifest.json").read_text())
     rejects = [(e["kind"], (MEDIA / e["file"]).read_bytes()) for e in manifest if e["expect"] == "reject"]
     while True:
-        (kind,), stream = rng.choices(list(MIX), list(MIX.values())), rng.random() < 0.5
+        (kind,) = rng.choices(list(MIX), list(MIX.values()))
+        stream = rng.random() < 0.5
         if kind == "bad file":
             yield Order(kind, client.about(*rng.choice(rejects), stream=stream))
             continue
@@ -123,7 +124,8 @@ def orders(rng: random.Random) -> Iterator[Order]:
             del body["extra_body"]
         else:
             image = client.noise(rng.getrandbits(64), rng.randrange(32, 256), rng.randrange(32, 256))
-            case, body = None, client.about("image", image, stream=stream)
+            case = None
+            body = client.about("image", image, stream=stream)
         if kind == "disconnect":
             yield Order(kind, body | {"max_tokens": 64}, seconds=rng.choice([0.01, 0.1, 1.0]) * rng.random())
         else:

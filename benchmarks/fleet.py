@@ -30,7 +30,8 @@ TINY = ("--dtype=float32", "--device=cpu", "--embedding-cache-mb=0")
 REAL = ("--device=cpu",)
 ALL_CORES = {"OMP_NUM_THREADS": str(len(CORES))}
 BURST = 200
-NUM_UNITS, UNIT_SECONDS = 256, 0.1
+NUM_UNITS = 256
+UNIT_SECONDS = 0.1
 SOURCE_BYTES, RESULT_BYTES = 50_000, 64 * 576 * 2  # a frame's packets, and a SmolVLM2-256M tile in bfloat16
 LARGE_RESULT_BYTES = 2040 * 4096 * 2  # a 1080p image of MiMo's
 
@@ -54,10 +55,12 @@ def ratio(name: str, ours: float, floor: float, most: float | None) -> Row:
 
 def video(seconds: int) -> bytes:
     """A pan across a photo: H.264, 640 by 360, with a keyframe every 2 s. SmolVLM2 samples a frame a second."""
-    photo, buffer = Image.open(MEDIA / "photos/coffee.jpg").resize((640 + 24 * seconds, 360)), io.BytesIO()
+    photo = Image.open(MEDIA / "photos/coffee.jpg").resize((640 + 24 * seconds, 360))
+    buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=24, options={"g": "48", "preset": "veryfast"})
-        stream.width, stream.height = 640, 360
+        stream.width = 640
+        stream.height = 360
         for left in range(24 * seconds):
             container.mux(stream.encode(av.VideoFrame.from_image(photo.crop((left, 0, left + 640, 360)))))
         container.mux(stream.encode(None))
@@ -110,7 +113,8 @@ async def disturbed_burst(http: httpx.AsyncClient, llm: Server, encoders: Sequen
     # Tiny towers would finish before the signals came. Stopped first, both victims are sure to be holding units.
     for encoder in encoders[:2]:
         encoder.process.send_signal(signal.SIGSTOP)
-    frozen_at, sending = time.perf_counter(), send("disturbed")
+    frozen_at = time.perf_counter()
+    sending = send("disturbed")
     await client.until(http, llm, lambda values: values["epd_pool_units_in_flight"] >= 6)
     encoders[0].process.kill()
     killed_at = time.perf_counter()
@@ -143,14 +147,17 @@ async def burst(http: httpx.AsyncClient, stack: ExitStack, repeats: int | None) 
 async def second_turn(http: httpx.AsyncClient, stack: ExitStack, repeats: int | None) -> AsyncIterator[Row]:
     server = stack.enter_context(servers.serve(SMOLVLM, *REAL, "--embedding-cache-mb=0", env=ALL_CORES))
     await answered(http, server, client.about("video", video(2)))
-    data, firsts, seconds = video(12), [], []
+    data = video(12)
+    firsts = []
+    seconds = []
     for number in range(repeats or 3):
         body = client.about("video", data, 16, cache_salt=str(number))
         firsts.append(await answered(http, server, body))
         body["messages"] += [{"role": "assistant", "content": firsts[-1].text}]
         body["messages"] += [{"role": "user", "content": "What colour is it?"}]
         seconds.append(await answered(http, server, body))
-    skipped, total = encoded(seconds, "skipped"), encoded(firsts, "remote")
+    skipped = encoded(seconds, "skipped")
+    total = encoded(firsts, "remote")
     yield Row("Second turn about a video: units skipped", f"{skipped} of {total}", "all", skipped == total > 0)
     yield ratio("Second turn about a video: TTFT over the first turn's", ttft(seconds), ttft(firsts), 0.1)
 
@@ -236,13 +243,15 @@ async def speed_up(http: httpx.AsyncClient, stack: ExitStack, repeats: int | Non
 
 async def link(http: httpx.AsyncClient, stack: ExitStack, repeats: int | None) -> AsyncIterator[Row]:
     for encrypt in (False, True):
-        options, rates = {"shared_key": os.urandom(16).hex(), "encrypt": encrypt}, []
+        options = {"shared_key": os.urandom(16).hex(), "encrypt": encrypt}
+        rates = []
         (encoder,) = stack.enter_context(stand_ins.stand_ins(**options))
         async with stand_ins.open_pool(encoder.address, **options) as pool:
             await stand_ins.until(lambda: pool.num_encoders == 1)
             for _ in range(repeats or 5):
                 works = [stand_ins.make_work(os.urandom(SOURCE_BYTES), LARGE_RESULT_BYTES // 16) for _ in range(32)]
-                start, num_bytes = time.perf_counter(), 0
+                start = time.perf_counter()
+                num_bytes = 0
                 for answer in asyncio.as_completed([pool.encode(work, "images") for work in works]):
                     num_bytes += len((await answer)[0])
                 rates.append(num_bytes / (time.perf_counter() - start))

@@ -34,7 +34,8 @@ def measure_rates(device: torch.device) -> Rates:
     """Not from a CUDA graph, in which a copy runs on the slower copy engine."""
     side = 8192 if device.type == "cuda" else 1024
     block = torch.randn(16 * side * side, dtype=torch.bfloat16, device=device)
-    target, square = torch.empty_like(block), block[: side * side].view(side, side)
+    target = torch.empty_like(block)
+    square = block[: side * side].view(side, side)
 
     def seconds(run: Callable[[], torch.Tensor]) -> float:
         times = []
@@ -104,21 +105,28 @@ def describe(name: str, config: Config) -> Model:
 
 
 def _mimo(config: Config, index: int) -> Layer:
-    hidden, sliding = config["hidden_size"], config["hybrid_layer_pattern"][index]
+    hidden = config["hidden_size"]
+    sliding = config["hybrid_layer_pattern"][index]
     names = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
     heads, kv_heads, key, value = (config[f"swa_{name}" if sliding else name] for name in names)
     dense = [(hidden * (heads * key + kv_heads * (key + value)), FP8), (hidden * heads * value, BF16)]
     attention = BF16 * kv_heads * (key + value), heads * (key + value), config["sliding_window"] if sliding else None
     if not config["moe_layer_freq"][index]:
         return Layer([*dense, (3 * hidden * config["intermediate_size"], FP8)], *attention)
-    count, expert = config["n_routed_experts"], (3 * hidden * config["moe_intermediate_size"], FP8)
+    count = config["n_routed_experts"]
+    expert = (3 * hidden * config["moe_intermediate_size"], FP8)
     return Layer([*dense, (hidden * count, FLOAT32)], *attention, 0, expert, count, config["num_experts_per_tok"])
 
 
 def _kimi(config: Config, index: int) -> Layer:
-    hidden, heads, count = config["hidden_size"], config["num_attention_heads"], config["n_routed_experts"]
-    query_rank, rank = config["q_lora_rank"], config["kv_lora_rank"]
-    plain, rotary, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    count = config["n_routed_experts"]
+    query_rank = config["q_lora_rank"]
+    rank = config["kv_lora_rank"]
+    plain = config["qk_nope_head_dim"]
+    rotary = config["qk_rope_head_dim"]
+    value = config["v_head_dim"]
     dense = hidden * (query_rank + rank + rotary + heads * value)
     dense += heads * (query_rank * (plain + rotary) + rank * (plain + value))
     attention = BF16 * (rank + rotary), heads * (plain + rotary + value), None
@@ -130,8 +138,11 @@ def _kimi(config: Config, index: int) -> Layer:
 
 
 def _minimax(config: Config, index: int) -> Layer:
-    hidden, width, count = config["hidden_size"], config["head_dim"], config["num_local_experts"]
-    inner, kv = config["num_attention_heads"] * width, 2 * config["num_key_value_heads"] * width
+    hidden = config["hidden_size"]
+    width = config["head_dim"]
+    count = config["num_local_experts"]
+    inner = config["num_attention_heads"] * width
+    kv = 2 * config["num_key_value_heads"] * width
     size, router_size = (FP8, FLOAT32) if "quantization_config" in config else (BF16, BF16)
     experts = (3 * hidden * config["intermediate_size"], size), count, config["num_experts_per_tok"]
     router = hidden * count, router_size

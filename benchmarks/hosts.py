@@ -19,7 +19,8 @@ LIMIT_SECONDS = 30
 
 
 def start_group(stack: ExitStack, far: network.FarSide, tp: int, pp: int, *flags: str) -> list[servers.Server]:
-    hosts, port = [], servers.free_port()
+    hosts = []
+    port = servers.free_port()
     for number, (prefix, link) in enumerate([((), far.near_link), (far.prefix, "far")]):
         torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={number}"]
         torchrun += [f"--nproc-per-node={tp * pp // 2}", f"--master-addr={far.near_host}", f"--master-port={port}"]
@@ -36,7 +37,8 @@ def check_goldens(llm: servers.Server) -> None:
 
 
 def cut_off(far: network.FarSide, hosts: list[servers.Server]) -> None:
-    llm, extra = hosts[0], {"ignore_eos": True}
+    llm = hosts[0]
+    extra = {"ignore_eos": True}
     stream = llm.client.completions.create(model=llm.model, prompt="a", max_tokens=8000, stream=True, extra_body=extra)
     next(stream)
     far.set_link("down")

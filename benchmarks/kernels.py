@@ -27,7 +27,9 @@ from modeling.kernels.paged import (
 )
 from tests.modeling.kernels.matrices import random_matrix
 
-CONTEXT, PAGE, PREFILL = 1024, 16, 8192
+CONTEXT = 1024
+PAGE = 16
+PREFILL = 8192
 STEPS = [(1, 1), (32, 1), (128, 1), (PREFILL // CONTEXT, CONTEXT)]  # sequences, and the new tokens of each
 TOKENS = [count * new for count, new in STEPS]
 BF16 = torch.bfloat16
@@ -62,14 +64,19 @@ def seconds(run: Callable[[], object]) -> float:
 
 def elementwise() -> Iterator[Case]:
     for n in TOKENS:
-        x, wide = random(n, 4096), random(n, 32768)
+        x = random(n, 4096)
+        wide = random(n, 32768)
         yield Case("add_rms_norm", partial(add_rms_norm, x, x.clone(), random(4096), 1e-5), 4 * x.nbytes)
         yield Case("silu_gate", partial(silu_gate, wide), wide.nbytes * 3 // 2)
         gate = random(256, 4096, dtype=torch.float32) / 64
         run = partial(route, x, gate, None, 8, softmax=False, normalise=True, factor=1.0)
         yield Case("route", run, x.nbytes + gate.nbytes, 2 * n * gate.numel())
-        turns, slots = random(n, 64, dtype=torch.float32), torch.randperm(n, device="cuda").int()
-        q, k, v, latent = random(n, 64, 192), random(n, 8, 192), random(n, 8, 128), random(n, 576)
+        turns = random(n, 64, dtype=torch.float32)
+        slots = torch.randperm(n, device="cuda").int()
+        q = random(n, 64, 192)
+        k = random(n, 8, 192)
+        v = random(n, 8, 128)
+        latent = random(n, 576)
         run = partial(rotate_and_store, q, k, v, turns, k[:, None].clone(), v[:, None].clone(), slots)
         yield Case("rotate_and_store", run, 2 * (q.nbytes // 3 + k.nbytes + v.nbytes))
         cache = random(n, 1, 1, 576)
@@ -79,7 +86,8 @@ def elementwise() -> Iterator[Case]:
 
 def attention() -> Iterator[Case]:
     for count, new in STEPS:
-        pages, n = count * CONTEXT // PAGE, count * new
+        pages = count * CONTEXT // PAGE
+        n = count * new
         table = torch.randperm(pages, device="cuda").int().view(count, -1)
         starts = torch.arange(count + 1, device="cuda").int() * new
         sequences = Sequences(starts, torch.full_like(starts[1:], CONTEXT), count if new == 1 else 0, new)
@@ -89,7 +97,8 @@ def attention() -> Iterator[Case]:
             ("MiMo window", 8, 192, 128, 128, BF16),
             ("Kimi latent", 1, 576, 512, None, BF16),
         ]:
-            q, k = random(n, 64, k_width), random(pages, PAGE, kv_heads, k_width).to(dtype)
+            q = random(n, 64, k_width)
+            k = random(pages, PAGE, kv_heads, k_width).to(dtype)
             if kv_heads == 1:
                 run = partial(latent_attention, q[..., :v_width], q[..., v_width:], k, table, sequences, 0.07)
                 cached = k.nbytes
@@ -107,7 +116,8 @@ def matmul() -> Iterator[Case]:
     for format, outputs, inputs in [("fp8", 14848, 4096), ("fp8", 4096, 16384)]:
         matrix = random_matrix(format, outputs, inputs, dtype=BF16, device="cuda")
         for n in TOKENS:
-            run, nbytes = partial(packed_matmul, random(n, inputs), matrix), matrix.nbytes + 2 * n * (inputs + outputs)
+            run = partial(packed_matmul, random(n, inputs), matrix)
+            nbytes = matrix.nbytes + 2 * n * (inputs + outputs)
             yield Case(f"matmul {format} {outputs} x {inputs}", run, nbytes, 2 * n * outputs * inputs)
 
 
@@ -137,14 +147,16 @@ def main() -> None:
         parser.error(f"there is no benchmark named {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    rates, one = measure_rates(torch.device("cuda")), random(1)
+    rates = measure_rates(torch.device("cuda"))
+    one = random(1)
     print(f"{torch.cuda.get_device_name()}: {rates}")
     print(f"The shortest kernel takes {seconds(one.neg) * 1e6:.1f} us, which every time below includes.")
     print(f"{'us (x floor), by tokens':34}" + "".join(f"{n:>17}" for n in TOKENS))
     for name in names:
         rows: dict[str, str] = {}
         for case in groups[name]():
-            taken, floor = seconds(case.run), rates.floor(case.nbytes, case.flops)
+            taken = seconds(case.run)
+            floor = rates.floor(case.nbytes, case.flops)
             rows[case.name] = rows.get(case.name, "") + f"{taken * 1e6:.1f} ({taken / floor:.2f})".rjust(17)
         print("\n".join(f"{label:34}{cells}" for label, cells in rows.items()), flush=True)
 

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-STREAMS, TOKENS, STEP_SECONDS = 128, 512, 0.008
+STREAMS = 128
+TOKENS = 512
+STEP_SECONDS = 0.008
 
 
 def event(finish_reason: str | None) -> bytes:
@@ -21,7 +23,9 @@ def event(finish_reason: str | None) -> bytes:
 
 
 async def complete(request: web.Request) -> web.StreamResponse:
-    num_tokens, response, token = (await request.json())["max_tokens"], web.StreamResponse(), event(None)
+    num_tokens = (await request.json())["max_tokens"]
+    response = web.StreamResponse()
+    token = event(None)
     await response.prepare(request)
     clock = asyncio.get_running_loop().time
     start = clock()

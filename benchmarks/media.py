@@ -79,7 +79,8 @@ def timed(work: Callable[[], object]) -> str:
 
 def peak_of(process: psutil.Process) -> Callable[[], str]:
     """Tells by how many MiB the process's resident memory has at most exceeded what it is now."""
-    folder, before = Path(f"/proc/{process.pid}"), process.memory_info().rss
+    folder = Path(f"/proc/{process.pid}")
+    before = process.memory_info().rss
     (folder / "clear_refs").write_text("5")  # resets the high-water mark
 
     def rise() -> str:
@@ -101,13 +102,16 @@ def decode_everything(data: bytes) -> None:
 
 
 def measure(model: str, max_frames: int, label: str, kind: str, path: Path) -> None:
-    processor, data = make_processor(model, load_format="dummy"), path.read_bytes()
-    rise, start = peak_of(psutil.Process()), time.process_time()
+    processor = make_processor(model, load_format="dummy")
+    data = path.read_bytes()
+    rise = peak_of(psutil.Process())
+    start = time.process_time()
     if kind == "document":
         layout = processor.plan_document(data, MediaOptions(detail="low"))
     else:
         layout = plan(processor, kind, data, max_frames=max_frames)
-    planning, units = f"{time.process_time() - start:.2f}", units_of(layout)
+    planning = f"{time.process_time() - start:.2f}"
+    units = units_of(layout)
     loading = timed(lambda: all(processor.load(unit, layout.sources[unit.source]) for unit in units))
     cells = [label, f"{len(data) / MIB:.0f}", len(units), planning, loading, rise()]
     show(*cells, timed(lambda: decode_everything(data)) if kind == "video" else "")
@@ -122,10 +126,12 @@ def refuse() -> None:
         front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + CAP_BYTES,) * 2)
         for label, body, cause in excessive_bodies():
             connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-            rise, start = peak_of(front), time.perf_counter()
+            rise = peak_of(front)
+            start = time.perf_counter()
             connection.request("POST", "/v1/chat/completions", body, {"Content-Length": str(len(body) or 4 << 30)})
             response = connection.getresponse()
-            message, seconds = response.read().decode(), time.perf_counter() - start
+            message = response.read().decode()
+            seconds = time.perf_counter() - start
             assert cause in message, message
             show(label, f"{len(body) / MIB:.1f}", response.status, f"{seconds:.2f}", rise())
             connection.close()

@@ -35,7 +35,9 @@ class FarSide:
 
     def __init__(self, pid: int, number: int) -> None:
         self.prefix = ("nsenter", f"--net=/proc/{pid}/ns/net")
-        self.host, self.near_host, self.near_link = f"10.0.{number}.2", f"10.0.{number}.1", f"near{number}"
+        self.host = f"10.0.{number}.2"
+        self.near_host = f"10.0.{number}.1"
+        self.near_link = f"near{number}"
         _run("ip", "link", "add", self.near_link, "type", "veth", "peer", "name", "far", "netns", str(pid))
         _run("ip", "address", "add", f"{self.near_host}/30", "dev", self.near_link)
         _run("ip", "link", "set", self.near_link, "up")

@@ -20,7 +20,8 @@ from tests import servers
 from tests.paths import MEDIA
 
 FILES = {"image": "photos/cat.jpg", "video": "clip.mp4", "audio": "speech.wav"}
-NUM_TOKENS, NUM_REPEATS = 128, 5
+NUM_TOKENS = 128
+NUM_REPEATS = 5
 
 
 def ask(server: servers.Server, kind: str, salt: str) -> tuple[float, float, dict[str, Any]]:

@@ -24,7 +24,9 @@ from epd.bench.workload import Dialect, Workload
 from modeling.cores import num_cores
 from tests import servers
 
-CONCURRENCY, LENGTH, SEED = 128, 1024, 1
+CONCURRENCY = 128
+LENGTH = 1024
+SEED = 1
 TOKEN_IDS = (1000, 29_999)  # those that `epd bench` draws from
 LIMITS = {"max_num_seqs": CONCURRENCY, "max_model_len": 8 * LENGTH, "kv_cache_memory_bytes": 6 * 10**9}
 TEXT_ONLY = ("--encoders=0", '--hf-overrides={"architectures": ["MiMoV2FlashForCausalLM"]}')  # it has no towers
@@ -45,9 +47,12 @@ def text_load(waves: int) -> dict[str, Any]:
 def engine_alone(folder: Path, device: torch.device, waves: int) -> float:
     """Output tokens a second, on the requests that `epd bench` makes from the same seed."""
     requests = Workload(WorkloadOptions(**text_load(waves)), Dialect("", TOKEN_IDS), SEED).requests()
-    prompts, driver = [json.loads(request.body)["prompt"] for request in requests], Driver(folder, device, **LIMITS)
+    prompts = [json.loads(request.body)["prompt"] for request in requests]
+    driver = Driver(folder, device, **LIMITS)
     driver.prefill(driver.prompts(1, LENGTH))
-    start, num_free, num_tokens = time.perf_counter(), CONCURRENCY, 0
+    start = time.perf_counter()
+    num_free = CONCURRENCY
+    num_tokens = 0
     while prompts or num_free < CONCURRENCY:
         while prompts and num_free:
             driver.submit(prompts.pop(0), LENGTH)
@@ -68,7 +73,8 @@ def over_http(folder: Path, flags: tuple[str, ...], load: dict[str, Any]) -> dic
 
 
 def row(name: str, report: dict[str, Any], alone: float | None) -> str:
-    rate, latency = report["output_tokens_per_s"], report["latency_ms"]
+    rate = report["output_tokens_per_s"]
+    latency = report["latency_ms"]
     cells = [name, f"{report['requests_per_s']:.1f}", f"{rate:,.0f}" + (f" ({rate / alone:.0%})" if alone else "")]
     cells += [f"{latency[kind]['median']:,.1f} / {latency[kind]['p99']:,.1f}" for kind in ("ttft", "tpot", "itl")]
     return f"| {' | '.join(cells)} |"

@@ -22,19 +22,24 @@ from benchmarks import sizes
 from tests import servers
 from tests.paths import SMOLVLM
 
-NUM_STREAMS, NUM_PROMPTS, PROMPT_TOKENS = 2, 10, 2048
-HANDOVER_TOKENS, NUM_REPEATS = 8192, 5
+NUM_STREAMS = 2
+NUM_PROMPTS = 10
+PROMPT_TOKENS = 2048
+HANDOVER_TOKENS = 8192
+NUM_REPEATS = 5
 
 
 def time_to_first_token(llm: servers.Server, num_tokens: int, vocab: int) -> float:
-    prompt, start = random.choices(range(100, vocab), k=num_tokens), time.perf_counter()
+    prompt = random.choices(range(100, vocab), k=num_tokens)
+    start = time.perf_counter()
     llm.client.completions.create(model=llm.model, prompt=prompt, max_tokens=1, temperature=0)
     return time.perf_counter() - start
 
 
 def stream(llm: servers.Server, stop: threading.Event) -> list[float]:
     """When each token came."""
-    times, extra = list[float](), {"ignore_eos": True, "return_token_ids": True}
+    times = list[float]()
+    extra = {"ignore_eos": True, "return_token_ids": True}
     settings = {"prompt": "Once upon a time", "max_tokens": 8000, "temperature": 0, "stream": True, "extra_body": extra}
     with llm.client.completions.create(model=llm.model, **settings) as chunks:
         for chunk in chunks:

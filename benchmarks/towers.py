@@ -116,7 +116,8 @@ def vision(name: str, tower: Any, works: Sequence[str] = tuple(GRIDS)) -> Iterat
 
 
 def mimo() -> Iterator[Case]:
-    exact, fast = load("mimo", "vision"), load("mimo", "vision", vision_fp8=True)
+    exact = load("mimo", "vision")
+    fast = load("mimo", "vision", vision_fp8=True)
     yield from vision("MiMo ViT", exact)
     batch = pictures(GRIDS["4,096 patches"], exact.patcher.size)
     cosines = F.cosine_similarity(exact(batch)[0].float(), fast(batch)[0].float())
@@ -138,7 +139,8 @@ def kimi() -> Iterator[Case]:
 def audio() -> Iterator[Case]:
     tower = load("mimo", "audio")
     noise: Any = torch.rand(len(tower.blank(tower.max_cost).values), device="cuda") - 0.5
-    tokenizer, length = tower.tokenizer, tower.max_cost
+    tokenizer = tower.tokenizer
+    length = tower.max_cost
 
     def floor() -> float:
         local = floor_ms(tower.encoder.blocks, (length // tokenizer.pool,), attend=False)
@@ -149,14 +151,16 @@ def audio() -> Iterator[Case]:
 
 def report(name: str, run: Callable[[], object], floor: Callable[[], float]) -> None:
     """`alone` starts on an idle GPU, so it also holds the time that Python takes to get the work going."""
-    taken, alone = gpu_ms(run, 300), statistics.median(wall_ms(run) for _ in range(3))
+    taken = gpu_ms(run, 300)
+    alone = statistics.median(wall_ms(run) for _ in range(3))
     print(f"{name:34}{taken:8.2f}{floor():8.2f}{taken / floor():8.2f}{alone:8.2f}", flush=True)
 
 
 def on_cpu(dtype: torch.dtype) -> None:
     checkpoint = Checkpoint(ModelOptions(SMOLVLM))
     tower = checkpoint.family.tower_class("vision")(checkpoint, torch.device("cpu"), dtype)
-    shape, length = tower.blank(0).frames.shape, tower.max_cost
+    shape = tower.blank(0).frames.shape
+    length = tower.max_cost
     tile = Pixels(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8), *shape[1:3])
     flops = 2 * length * tower.embed.matrix.data.numel()
     flops += 2 * len(tower([tile])[0]) * tower.connector.matrix.data.numel()

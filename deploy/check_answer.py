@@ -36,7 +36,8 @@ def check(url: str, num_encoders: int, num_prefillers: int) -> None:
     model = call(f"{url}/v1/models")["data"][0]["id"]
     request = {"model": model, "messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 32}
     reply = call(f"{url}/v1/chat/completions", request)
-    answer, units = reply["choices"][0]["message"]["content"], reply["epd"]["units"]
+    answer = reply["choices"][0]["message"]["content"]
+    units = reply["epd"]["units"]
     print(f"Answer: {answer.strip()}\nUnits: {units}")
     if "cat" not in answer.lower():
         sys.exit("The answer does not name the cat.")

@@ -76,7 +76,8 @@ def api_server() -> Iterator[None]:
             store, peer, api = (
                 held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in "123"
             )
-        token, store_url = secrets.token_hex(), f"http://127.0.0.1:{store}"
+        token = secrets.token_hex()
+        store_url = f"http://127.0.0.1:{store}"
         Path("tokens").write_text(f"{token},admin,admin,system:masters\n")
         run("openssl genrsa -out accounts.key 2048")
         log = stack.enter_context(open("log", "w"))

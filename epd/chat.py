@@ -139,7 +139,8 @@ def _check(response: httpx.Response, files: tuple[str, ...] = ()) -> httpx.Respo
 
 def _deltas(response: httpx.Response) -> Iterator[tuple[bool, str]]:
     """Each piece of text, with whether it is an aside rather than the answer."""
-    ending, rest = None, b""
+    ending = None
+    rest = b""
     for piece in response.iter_bytes():
         *lines, rest = (rest + piece).split(b"\n")  # `iter_lines` would also break at a U+2028 in the text
         for line in lines:

@@ -113,7 +113,8 @@ def write(options: Iterable[Any]) -> tuple[list[str], dict[str, str]]:
 
     Secrets, the fields declared with `repr=False`, become variables: any user can read a command line.
     """
-    flags, variables = [], {}
+    flags = []
+    variables = {}
     for group in options:
         for setting, field in zip(_settings(type(group)), dataclasses.fields(group), strict=True):
             value = getattr(group, setting.name)

@@ -44,7 +44,8 @@ class Target:
     def held_bytes(self, model: object) -> int:
         """Of every tensor that can be reached from `model`."""
         seen: dict[int, object] = {}
-        waiting, total = [model], 0
+        waiting = [model]
+        total = 0
         while waiting:
             item: Any = waiting.pop()
             item = item.untyped_storage() if isinstance(item, Tensor) else item  # views share theirs
@@ -65,8 +66,11 @@ class Target:
 def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
     """Raises what loading the model would, if its configs or headers are at fault."""
     layout = layout or ParallelLayout()
-    outline, target = Outline(options), Target.of(options)
-    family, sizes, scheme = outline.family, check_layout(outline, layout), Scheme.of(outline.config)
+    outline = Outline(options)
+    target = Target.of(options)
+    family = outline.family
+    sizes = check_layout(outline, layout)
+    scheme = Scheme.of(outline.config)
 
     listings: list[Listing] = []
 
@@ -93,9 +97,11 @@ def inspect(options: ModelOptions, layout: ParallelLayout | None = None) -> str:
         inputs.append("speech (as a transcript)")
         parts.append(["encoder", "speech to text", "", "", options.speech_to_text])
 
-    heading, rows = "Stage", [(stage, layout, stage) for stage in range(layout.pp)]
+    heading = "Stage"
+    rows = [(stage, layout, stage) for stage in range(layout.pp)]
     if layout.num_ranks == 1:
-        heading, rows = "--tp", [(tp, ParallelLayout(tp), 0) for tp in sizes.valid_tp(scheme)]
+        heading = "--tp"
+        rows = [(tp, ParallelLayout(tp), 0) for tp in sizes.valid_tp(scheme)]
     ranks = [[heading, "Weights", "KV a token", "as FP8", "Windows and state, a request"]]
     for label, cut, stage in rows:
         model = whole if cut.num_ranks == 1 else build_rank(outline, cut, target.dtype, stage)

@@ -137,5 +137,6 @@ def _combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) 
     def each(parts: list[Tensor | None]) -> Tensor | None:
         return None if parts[0] is None else how([part for part in parts if part is not None])
 
-    scale, row_scale = each([m.scale for m in matrices]), each([m.row_scale for m in matrices])
+    scale = each([m.scale for m in matrices])
+    row_scale = each([m.row_scale for m in matrices])
     return Matrix(first.format, how([m.data for m in matrices]), scale, row_scale, first.group)

@@ -14,7 +14,8 @@ def frequencies(width: int, theta: float, device: torch.device) -> Tensor:
 
 def yarn(width: int, rope: dict[str, Any], device: torch.device) -> Tensor:
     """`frequencies` under YaRN: fast channels are kept, slow ones divided by the factor, and those between blended."""
-    theta, length = rope["rope_theta"], rope["original_max_position_embeddings"]
+    theta = rope["rope_theta"]
+    length = rope["original_max_position_embeddings"]
 
     def channel(num_turns: float) -> float:
         """The one that turns this often over the original context."""

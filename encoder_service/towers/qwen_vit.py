@@ -40,7 +40,8 @@ class QwenVit:
         if config.get("hidden_act", activation) != activation:
             raise SetupError(f"vision_config.hidden_act is {config['hidden_act']!r}, but must be {activation!r}.")
         self.width: int = config["hidden_size"]
-        size, depth = config["patch_size"], config["temporal_patch_size"]
+        size = config["patch_size"]
+        depth = config["temporal_patch_size"]
         image, _ = read_media_settings(checkpoint)
         self.max_cost: int = image["max_pixels"] // size**2
         self.patcher = Patcher(tower, image, size, config["spatial_merge_size"], depth=depth)
@@ -108,7 +109,8 @@ class Qwen25Vit(QwenVit):
 
     def _number_windows(self, grids: Sequence[tuple[int, int]]) -> np.ndarray:
         """Each token's window, counted through the batch. Those at the right and lower edges may be smaller."""
-        numbers, first = [], 0
+        numbers = []
+        first = 0
         for grid in grids:
             rows, columns = np.indices([length // self.patcher.cell for length in grid]) // self.window
             numbers.append(first + (rows * (columns.max() + 1) + columns).ravel())
@@ -135,7 +137,8 @@ class Qwen3Vit(QwenVit):
             self.table = table.unflatten(0, (side, side))
             self.identity = torch.eye(side, device=device)[None]
 
-            taps, depth = self.config.get("deepstack_visual_indexes") or [], self.config["depth"]
+            taps = self.config.get("deepstack_visual_indexes") or []
+            depth = self.config["depth"]
             if taps != sorted(set(taps) & set(range(depth))):
                 raise SetupError(f"vision_config.deepstack_visual_indexes must ascend and be below {depth}: {taps}.")
             blocks = [self._read_block(tower / "blocks" / index) for index in range(depth)]

@@ -42,7 +42,8 @@ class WorkloadOptions:
         text = self.image_size if kind == "image" else self.video_size
         if not (match := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,3})", text)):
             raise SetupError(f"--{kind}-size must be like 640x360, each side under 10,000, not {text!r}.")
-        width, height = int(match[1]), int(match[2])
+        width = int(match[1])
+        height = int(match[2])
         if kind == "video" and (width % 2 or height % 2):
             raise SetupError(f"--video-size must have even sides, not {text}.")
         return width, height

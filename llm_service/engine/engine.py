@@ -73,7 +73,8 @@ class Engine:
             self._embeddings.pop(key, None)
         units.dropped.clear()
         self.scheduler.ask_for_units()
-        needs, units.needs = units.needs, []
+        needs = units.needs
+        units.needs = []
         return needs
 
     def step(self) -> list[Output] | None:

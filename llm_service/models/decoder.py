@@ -43,7 +43,9 @@ class Block:
         feed_forward: Callable[[Tensor], Tensor],
         second_norm: str = "post_attention_layernorm",
     ) -> None:
-        self.tp, self.attention, self.feed_forward = decoder.shard.tp, attention, feed_forward
+        self.tp = decoder.shard.tp
+        self.attention = attention
+        self.feed_forward = feed_forward
         self.dispatcher = decoder.shard.dispatcher
         self.first_norm = decoder.norm_at(weights / "input_layernorm")
         self.second_norm = decoder.norm_at(weights / second_norm)
@@ -81,7 +83,8 @@ class Vocabulary:
     """A [vocabulary, hidden] table whose rows are cut between ranks."""
 
     def __init__(self, weights: Weights, tp: Group, sizes: Sizes) -> None:
-        self.tp, self.size = tp, sizes.vocab
+        self.tp = tp
+        self.size = sizes.vocab
         count = -(-sizes.vocab // tp.size)
         self.first = tp.rank * count
         rows = weights.read("weight", [sizes.vocab, sizes.hidden], slice(self.first, self.first + count))
@@ -111,12 +114,14 @@ class Decoder(ABC):
     num_deepstack_levels = 0  # a unit's row is the embedding, then this many more of the hidden size
 
     def __init__(self, weights: Weights, config: Config, shard: Shard) -> None:
-        self.shard, self.device = shard, weights.device
+        self.shard = shard
+        self.device = weights.device
         self.sizes = self.read_sizes(config)
         self.config: Config = config.get("text_config", config)
         require(self.config, hidden_act="silu", attention_bias=False, mlp_bias=False)
         body, layers, head = self.locate(weights)
-        self.layers, self.is_last = shard.layers(self.sizes.num_layers), shard.stage.rank == shard.stage.size - 1
+        self.layers = shard.layers(self.sizes.num_layers)
+        self.is_last = shard.stage.rank == shard.stage.size - 1
         self.boundaries: tuple[int, ...] = ()  # the layers whose input a draft model reads
         # Before the first read, which downloads the shards of all that is not skipped.
         if others := [str(index) for index in range(self.sizes.num_layers) if index not in self.layers]:

@@ -41,19 +41,24 @@ class KimiDecoder(Decoder):
     @cached_property
     def rotary(self) -> tuple[Tensor, float]:
         """The frequencies, and the factor on attention scores that goes with them."""
-        rope, width = rope_settings(self.config, "yarn"), self.config["qk_rope_head_dim"]
+        rope = rope_settings(self.config, "yarn")
+        width = self.config["qk_rope_head_dim"]
         if rope["type"] == "default":
             return frequencies(width, rope["rope_theta"], self.device), 1.0
         require(rope, mscale=rope.get("mscale_all_dim"))
         return yarn(width, rope, self.device), (1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2
 
     def read_block(self, weights: Weights, index: int) -> Block:
-        config, shard, hidden, mlp = self.config, self.shard, self.sizes.hidden, weights / "mlp"
+        config = self.config
+        shard = self.shard
+        hidden = self.sizes.hidden
+        mlp = weights / "mlp"
         attention = LatentAttention(weights / "self_attn", shard, config, *self.rotary)
         packed = shard.scheme.format != "int4"  # the INT4 release packs the routed experts alone
         if index < config["first_k_dense_replace"]:
             return Block(weights, self, attention, Mlp(mlp, shard, hidden, config["intermediate_size"], packed=packed))
-        width, shared = config["moe_intermediate_size"], None
+        width = config["moe_intermediate_size"]
+        shared = None
         if config.get("n_shared_experts"):
             shared = Mlp(mlp / "shared_experts", shard, hidden, width * config["n_shared_experts"], packed=packed)
         routing = Routing(

@@ -46,7 +46,9 @@ class SmolVlmDecoder(Decoder):
         return frequencies(_heads(self.config).key_width, theta, self.device)
 
     def read_block(self, weights: Weights, index: int) -> Block:
-        shard, hidden, heads = self.shard, self.sizes.hidden, _heads(self.config)
+        shard = self.shard
+        hidden = self.sizes.hidden
+        heads = _heads(self.config)
         qkv = read_qkv(weights / "self_attn", shard, heads, hidden)
         out = read_out(weights / "self_attn", shard, heads, hidden)
         mlp = Mlp(weights / "mlp", shard, hidden, self.config["intermediate_size"])

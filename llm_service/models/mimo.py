@@ -42,13 +42,16 @@ class MimoDecoder(Decoder):
 
     @cached_property
     def frequencies(self) -> dict[bool, Tensor]:
-        config, rope = self.config, rope_settings(self.config)
+        config = self.config
+        rope = rope_settings(self.config)
         thetas = {False: rope["rope_theta"], True: config["swa_rope_theta"]}
         widths = {kind: int(_heads(config, kind).key_width * rope["partial_rotary_factor"]) for kind in thetas}
         return {kind: frequencies(widths[kind], theta, self.device) for kind, theta in thetas.items()}
 
     def read_block(self, weights: Weights, index: int) -> Block:
-        config, shard, hidden = self.config, self.shard, self.sizes.hidden
+        config = self.config
+        shard = self.shard
+        hidden = self.sizes.hidden
         sliding = bool(per_layer(config, "hybrid_layer_pattern", index))
         attention = self.read_attention(weights / "self_attn", sliding=sliding)
         if not per_layer(config, "moe_layer_freq", index):
@@ -61,8 +64,11 @@ class MimoDecoder(Decoder):
         return Block(weights, self, attention, Experts(weights / "mlp", shard, self.sizes, routing))
 
     def read_attention(self, weights: Weights, *, sliding: bool) -> Attention:
-        config, shard, hidden = self.config, self.shard, self.sizes.hidden
-        heads, sinks = _heads(config, sliding), None
+        config = self.config
+        shard = self.shard
+        hidden = self.sizes.hidden
+        heads = _heads(config, sliding)
+        sinks = None
         if config.get("add_swa_attention_sink_bias" if sliding else "add_full_attention_sink_bias"):
             own = shard.tp.part(heads.num_queries)
             sinks = weights.read("attention_sink_bias", [heads.num_queries], own, dtype=torch.float32)

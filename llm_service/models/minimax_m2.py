@@ -37,7 +37,8 @@ class MiniMaxDecoder(Decoder):
 
     @cached_property
     def heads(self) -> Heads:
-        (count,), (num_kv,) = self.sizes.heads, self.sizes.kv_heads
+        (count,) = self.sizes.heads
+        (num_kv,) = self.sizes.kv_heads
         width = self.config.get("head_dim") or self.sizes.hidden // count
         return Heads(count, num_kv, width, width)
 
@@ -48,8 +49,11 @@ class MiniMaxDecoder(Decoder):
         return frequencies(width, rope["rope_theta"], self.device)
 
     def read_attention(self, weights: Weights, norm: SplitNorm | None = None) -> Attention:
-        shard, heads, hidden = self.shard, self.heads, self.sizes.hidden
-        qkv, out = read_qkv(weights, shard, heads, hidden), read_out(weights, shard, heads, hidden)
+        shard = self.shard
+        heads = self.heads
+        hidden = self.sizes.hidden
+        qkv = read_qkv(weights, shard, heads, hidden)
+        out = read_out(weights, shard, heads, hidden)
         return Attention(shard, heads, qkv, out, self.frequencies, norm=norm)
 
     def read_experts(self, weights: Weights, *, softmax: bool, bias: str | None) -> Experts:
@@ -83,7 +87,9 @@ class MiniMaxM2Decoder(MiniMaxDecoder):
         return super().locate(weights)
 
     def read_block(self, weights: Weights, index: int) -> Block:
-        config, tp, attention = self.config, self.shard.tp, weights / "self_attn"
+        config = self.config
+        tp = self.shard.tp
+        attention = weights / "self_attn"
         require(config, qk_norm_type="per_layer", scoring_func="sigmoid")
         require({"shared_intermediate_size": shared_widths(config)[index]}, shared_intermediate_size=0)
         norm = None

@@ -27,10 +27,13 @@ _OUTPUT_EPS = 1e-6  # the publisher's code ignores rms_norm_eps for this norm
 class LightningAttention:
     def __init__(self, weights: Weights, shard: Shard, heads: Heads, hidden: int, depth: float) -> None:
         """`depth` runs from 0 in the model's first layer to 1 in its last, which forgets most slowly."""
-        count, width, tp = heads.num_queries, heads.key_width, shard.tp
+        count = heads.num_queries
+        width = heads.key_width
+        tp = shard.tp
         qkv = shard.outputs(weights / "qkv_proj", count, 3 * width, hidden, packed=True)
         gate = shard.outputs(weights / "output_gate", count, width, hidden, packed=True)
-        self.project, self.widths = Linear(join_rows([qkv, gate])), [qkv.num_outputs, gate.num_outputs]
+        self.project = Linear(join_rows([qkv, gate]))
+        self.widths = [qkv.num_outputs, gate.num_outputs]
         self.norm = SplitNorm(tp, [weights.read("norm.weight", [count * width], tp.part(count, width))], _OUTPUT_EPS)
         self.out = Linear(shard.inputs(weights / "out_proj", hidden, count * width, packed=True))
         for derived in ("slope_rate", "query_decay", "key_decay", "diagonal_decay"):
@@ -41,7 +44,8 @@ class LightningAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         qkv, gate = self.project(x).split(self.widths, -1)
-        qkv, (states,) = qkv.unflatten(1, (len(self.rates), -1)), self.state.tensors
+        qkv = qkv.unflatten(1, (len(self.rates), -1))
+        (states,) = self.state.tensors
         mixed = lightning_attention(qkv, self.rates, states, batch.state_slots, batch.sequences).flatten(1)
         self.norm(mixed)
         return self.out(mixed.mul_(gate.sigmoid()))
@@ -82,7 +86,8 @@ class ScaledBlock(Block):
         self, weights: Weights, decoder: Decoder, attention: Mixer, feed_forward: Callable[[Tensor], Tensor]
     ) -> None:
         super().__init__(weights, decoder, attention, feed_forward)
-        config, kind = decoder.config, "linear" if isinstance(attention, LightningAttention) else "full"
+        config = decoder.config
+        kind = "linear" if isinstance(attention, LightningAttention) else "full"
         self.post_norm = config.get("postnorm", "layer_types" in config)
         self.first_factors = _factors(config, f"{kind}_attention", f"{kind}_attn")
         self.second_factors = _factors(config, "mlp", "mlp")

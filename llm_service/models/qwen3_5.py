@@ -87,7 +87,9 @@ class Qwen35Decoder(Qwen3VlDecoder):
 
     def read_gated_attention(self, weights: Weights) -> GatedAttention:
         """`q_proj` is stored head by head: its query, then its gate."""
-        shard, heads, hidden = self.shard, self.heads, self.sizes.hidden
+        shard = self.shard
+        heads = self.heads
+        hidden = self.sizes.hidden
         both = shard.outputs(weights / "q_proj", heads.num_queries, 2 * heads.key_width, hidden, packed=True)
         rows = torch.arange(both.num_outputs, device=weights.device).view(-1, 2, heads.key_width)
         queries, gates = (both[half.flatten()] for half in rows.unbind(1))

@@ -43,7 +43,8 @@ class QwenDecoder(Decoder):
 
     @cached_property
     def heads(self) -> Heads:
-        (count, *_), (num_kv,) = self.sizes.heads, self.sizes.kv_heads
+        (count, *_) = self.sizes.heads
+        (num_kv,) = self.sizes.kv_heads
         width = self.config.get("head_dim") or self.sizes.hidden // count
         return Heads(count, num_kv, width, width)
 

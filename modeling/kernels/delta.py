@@ -37,9 +37,11 @@ def convolve(x: Tensor, taps: Tensor, rings: Tensor, slots: Tensor, sequences: S
     `rings[slot, :, p % n]`, whose length n covers the earlier taps and the draft tokens.
     """
     out = torch.zeros_like(x)
-    ring_length, num_earlier = rings.shape[2], len(taps) - 1
+    ring_length = rings.shape[2]
+    num_earlier = len(taps) - 1
     for _, rows, position, slot in _each(sequences, slots):
-        ring, count = rings[slot].transpose(0, 1), rows.stop - rows.start
+        ring = rings[slot].transpose(0, 1)
+        count = rows.stop - rows.start
         positions = torch.arange(position - num_earlier, position + count, device=x.device)
         earlier = torch.where(positions[:num_earlier, None, None] >= 0, ring[positions[:num_earlier] % ring_length], 0)
         inputs = torch.cat((earlier, x[rows]))

@@ -18,7 +18,8 @@ def lightning_attention(qkv: Tensor, rates: Tensor, states: Tensor, slots: Tenso
     starts from zero, whatever its slot holds. Padding touches no state.
     """
     out = qkv.new_zeros(*qkv.shape[:2], states.shape[-1])
-    starts, rates = sequences.starts.tolist(), rates[:, None, None]
+    starts = sequences.starts.tolist()
+    rates = rates[:, None, None]
     for index, (length, slot) in enumerate(zip(sequences.lengths.tolist(), slots.tolist(), strict=True)):
         if length == 0:
             continue

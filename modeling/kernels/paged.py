@@ -166,7 +166,8 @@ def latent_attention(
     out_factor: float = 1.0,
 ) -> Tensor:
     """Absorbed MLA: the keys are the cached rows, and the values their first `q_latent.shape[2]` channels."""
-    q, values = torch.cat((q_latent, q_rotary), -1), cache[..., : q_latent.shape[2]]
+    q = torch.cat((q_latent, q_rotary), -1)
+    values = cache[..., : q_latent.shape[2]]
     return paged_attention.twin(q, cache, values, table, sequences, scale, out_factor=out_factor)
 
 

@@ -49,7 +49,8 @@ def tower_attention(
     q, k, v = q[order], k[order], v[order]
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    parts, start = [], 0
+    parts = []
+    start = 0
     for length, run in groupby(packing.lengths):
         stop = start + length * len(list(run))
         qs, ks, vs = (x[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
@@ -78,7 +79,8 @@ def _banded(q: Tensor, k: Tensor, v: Tensor, before: int, after: int, sinks: Ten
     places = torch.arange(length, device=q.device)
     parts = []
     for start in range(0, length, _BAND_ROWS):
-        rows, seen = slice(start, start + _BAND_ROWS), slice(max(0, start - before), start + _BAND_ROWS + after)
+        rows = slice(start, start + _BAND_ROWS)
+        seen = slice(max(0, start - before), start + _BAND_ROWS + after)
         ahead = places[seen] - places[rows, None]
         scores = q[:, :, rows].float() @ k[:, :, seen].float().mT * q.shape[-1] ** -0.5
         scores.masked_fill_((ahead < -before) | (ahead > after), -torch.inf)

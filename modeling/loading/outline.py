@@ -110,10 +110,13 @@ class Outline(Checkpoint):
 
     def take_listing(self, num_experts: int = 0) -> Listing:
         """Finishes the checks of what was built. On the meta device expert 0 is read for all, which are added here."""
-        listing, stores, self.stores = Listing(), self.stores, []
+        listing = Listing()
+        stores = self.stores
+        self.stores = []
         for store in stores:
             for first in filter(None, map(_FIRST_EXPERT.fullmatch, list(store.asked))):
-                shape, dtype = store.asked[first[0]], store.stored_dtype(first[0])
+                shape = store.asked[first[0]]
+                dtype = store.stored_dtype(first[0])
                 for expert in range(1, num_experts):
                     store.asked[name := f"{first[1]}{expert}{first[2]}"] = shape
                     if self.has_weights:

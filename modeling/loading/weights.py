@@ -307,7 +307,8 @@ def open_weights(
 
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[int], object]]:
-    done, logged_at = 0, time.monotonic()
+    done = 0
+    logged_at = time.monotonic()
 
     def log(count: int) -> None:
         nonlocal done, logged_at

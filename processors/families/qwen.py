@@ -15,7 +15,8 @@ from processors.options import MediaLimits, MediaOptions
 from protocol.errors import SetupError
 from protocol.units import MediaError, Modality, Unit
 
-OPENING, CLOSING = "<|vision_start|>", "<|vision_end|>"
+OPENING = "<|vision_start|>"
+CLOSING = "<|vision_end|>"
 _MAX_ASPECT_RATIO = 200
 _SAMPLING = {"fps": 2, "min_frames": 4, "max_frames": 768}  # where the checkpoint does not say
 _MAX_VIDEO_TOKENS = 115_200  # Qwen2.5-VL's files bound only a frame; this is the publisher's bound on a clip
@@ -72,7 +73,8 @@ class QwenProcessor(Processor):
 
     def _picture(self, size: Size, least: float, most: float, options: MediaOptions, slack: float = 1) -> Picture:
         """The rounded area counts `slack` times against the range."""
-        cell, area = self._cell, size[0] * size[1]
+        cell = self._cell
+        area = size[0] * size[1]
         if max(size) > _MAX_ASPECT_RATIO * min(size):
             raise MediaError(f"One side is over {_MAX_ASPECT_RATIO} times the other, which this model cannot take.")
         cells = [round(length / cell) for length in size]

@@ -26,7 +26,8 @@ def shape_cache(
     margin: int = 0,
 ) -> CacheShape:
     """Window pools get twice what running requests can hold, the other half being reusable. Full pages get the rest."""
-    size, seats = options.block_size, options.max_num_seqs
+    size = options.block_size
+    seats = options.max_num_seqs
     page_bytes: dict[int | None, int] = {None: 0}
     for state in states:
         if isinstance(state, PagedState):
@@ -35,7 +36,8 @@ def shape_cache(
     num_slots = 0
     if slot_bytes := sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState)):
         num_slots = max(1, (options.state_cache_bytes or min(num_bytes // 2, 4 * seats * slot_bytes)) // slot_bytes)
-    windows, left = dict[int | None, int](), num_bytes - num_slots * slot_bytes
+    windows = dict[int | None, int]()
+    left = num_bytes - num_slots * slot_bytes
     for window in filter(None, page_bytes):
         one = -(-(window + lookahead + margin) // size) + 1
         affordable = int(num_bytes * _WINDOW_SHARE / (len(page_bytes) - 1)) // page_bytes[window]

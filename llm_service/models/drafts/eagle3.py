@@ -30,10 +30,15 @@ class Eagle3(Draft):
         config = config.get("eagle_config", {}) | config.get("transformer_layer_config", {}) | config
         require(config, num_hidden_layers=1, hidden_act="silu", attention_bias=False, mlp_bias=False)
         require(config, norm_before_fc=False, fc_norm=False, norm_output=False, use_aux_hidden_state=True)
-        self.num_guesses, self.width, self.tp = num_guesses, config["hidden_size"], model.shard.tp
+        self.num_guesses = num_guesses
+        self.width = config["hidden_size"]
+        self.tp = model.shard.tp
         model.boundaries = _boundaries(config, model.sizes.num_layers)
-        shard, hidden, target = Shard(self.tp, Scheme.of(config)), self.width, model.sizes
-        count, vocab = config["num_attention_heads"], config.get("draft_vocab_size") or target.vocab
+        shard = Shard(self.tp, Scheme.of(config))
+        hidden = self.width
+        target = model.sizes
+        count = config["num_attention_heads"]
+        vocab = config.get("draft_vocab_size") or target.vocab
         width = config.get("head_dim") or hidden // count
         heads = Heads(count, config.get("num_key_value_heads") or count, width, width)
         sizes = Sizes(1, hidden, vocab, target.context, (count,), (heads.num_kv,), (config["intermediate_size"],))
@@ -56,8 +61,10 @@ class Eagle3(Draft):
         frequencies, gain = read_rotary(config, width, weights.device)
         self.attention = Attention(shard, heads, qkv, out, frequencies)
         self.attention.scale *= gain
-        self.mlp, self.states = Mlp(layer / "mlp", shard, hidden, config["intermediate_size"]), [self.attention.state]
-        self.head, self.embedding = Vocabulary(weights / "lm_head", self.tp, sizes), model.embedding
+        self.mlp = Mlp(layer / "mlp", shard, hidden, config["intermediate_size"])
+        self.states = [self.attention.state]
+        self.head = Vocabulary(weights / "lm_head", self.tp, sizes)
+        self.embedding = model.embedding
         if weights.has("embed_tokens.weight", published=False) or hidden != target.hidden:
             self.embedding = Vocabulary(weights / "embed_tokens", self.tp, replace(target, hidden=hidden))
         self.target_ids = torch.arange(vocab, device=weights.device)

@@ -23,7 +23,8 @@ _PUBLISHED_LAYERS = 3
 class MtpLayer:
     def __init__(self, weights: Weights, model: MimoDecoder) -> None:
         hidden = model.sizes.hidden
-        self.token_norm, self.state_norm = model.norm_at(weights / "enorm"), model.norm_at(weights / "hnorm")
+        self.token_norm = model.norm_at(weights / "enorm")
+        self.state_norm = model.norm_at(weights / "hnorm")
         self.join = Linear(model.shard.whole(weights / "eh_proj", hidden, 2 * hidden, packed=False))
         attention = model.read_attention(weights / "self_attn", sliding=True)
         mlp = Mlp(weights / "mlp", model.shard, hidden, model.config["intermediate_size"])
@@ -49,8 +50,10 @@ class Mtp(Draft):
         for unused in range(num_guesses, found):
             (layers / unused).skip("")
         self.layers = [MtpLayer(layers / index, model) for index in range(num_guesses)]
-        self.num_guesses, self.width = num_guesses, model.sizes.hidden
-        self.embedding, self.head = model.embedding, model.head
+        self.num_guesses = num_guesses
+        self.width = model.sizes.hidden
+        self.embedding = model.embedding
+        self.head = model.head
         self.states = [layer.block.attention.state for layer in self.layers]
         model.boundaries = (model.sizes.num_layers,) if before_norm else ()
 
@@ -72,6 +75,7 @@ def load_mtp(checkpoint: Checkpoint, model: Decoder, num_guesses: int | None, *,
         return load_qwen_mtp(checkpoint, model, num_guesses or 1)
     if not isinstance(model, MimoDecoder):
         raise SetupError("--speculative mtp needs a MiMo model, or Qwen3.5. Others need a --draft-model.")
-    dtype, file = model.embedding.rows.dtype, "model_mtp.safetensors"
+    dtype = model.embedding.rows.dtype
+    file = "model_mtp.safetensors"
     with open_weights(checkpoint, model.device, dtype, owns=r"model\.mtp\.", unlisted=file) as weights:
         return Mtp(weights, model, num_guesses, before_norm=before_norm)

@@ -82,10 +82,14 @@ class Attention:
         value_factor: float = 1.0,
         norm: Callable[[Tensor], None] | None = None,
     ) -> None:
-        self.qkv, self.out, self.norm = Linear(qkv), Linear(out), norm
+        self.qkv = Linear(qkv)
+        self.out = Linear(out)
+        self.norm = norm
         self.shapes = [(shard.tp.share(count), width) for count, width in heads.parts.values()]
         self.widths = [count * width for count, width in self.shapes]
-        self.frequencies, self.sinks, self.value_factor = frequencies, sinks, value_factor
+        self.frequencies = frequencies
+        self.sinks = sinks
+        self.value_factor = value_factor
         self.scale = heads.key_width**-0.5
         self.state = PagedState(window, shard.tp.part(heads.num_kv), heads.num_kv, (heads.key_width, heads.value_width))
 

@@ -65,14 +65,16 @@ class GatedDeltaNet:
         self.sizes = sizes
         self.eps = eps
         self.num_key_heads = shard.tp.share(sizes.num_key_heads)
-        count, own = sizes.num_value_heads, shard.tp.part(sizes.num_value_heads)
+        count = sizes.num_value_heads
+        own = shard.tp.part(sizes.num_value_heads)
         self.state = DeltaState(
             shard.tp.part(sizes.num_key_heads), sizes.num_key_heads, sizes.key_width, sizes=sizes, dtype=weights.dtype
         )
 
         num_channels = sizes.num_key_heads * sum(sizes.widths)
         pieces, order = self._find_channels(weights.device)
-        source, shape = weights / "in_proj_qkv", (num_channels, hidden)
+        source = weights / "in_proj_qkv"
+        shape = (num_channels, hidden)
         matrices = [
             join_rows([shard.scheme.read(source, shape, rows, published=True) for rows in pieces])[order],
             shard.outputs(weights / "in_proj_z", count, sizes.value_width, hidden, packed=True),
@@ -81,9 +83,11 @@ class GatedDeltaNet:
         ]
         # One product where they are stored alike. Quantised checkpoints mostly leave the last two plain.
         if matrices[0].format == matrices[2].format:
-            self.project, self.project_gates = Linear(join_rows(matrices)), None
+            self.project = Linear(join_rows(matrices))
+            self.project_gates = None
         else:
-            self.project, self.project_gates = Linear(join_rows(matrices[:2])), Linear(join_rows(matrices[2:]))
+            self.project = Linear(join_rows(matrices[:2]))
+            self.project_gates = Linear(join_rows(matrices[2:]))
         self.widths = [matrix.num_outputs for matrix in matrices[:2]]
         self.out = Linear(shard.inputs(weights / "out_proj", hidden, count * sizes.value_width, packed=True))
 
@@ -112,7 +116,9 @@ class GatedDeltaNet:
 
     def _find_channels(self, device: torch.device) -> tuple[list[slice], Tensor]:
         """This rank's rows of [all queries | all keys | all values], and the order that groups them by key head."""
-        pieces, first, heads = [], 0, self.state.heads
+        pieces = []
+        first = 0
+        heads = self.state.heads
         for width in self.sizes.widths:
             pieces.append(slice(first + heads.start * width, first + heads.stop * width))
             first += self.sizes.num_key_heads * width

@@ -17,7 +17,9 @@ from modeling.matrix import Matrix, join_rows
 
 
 def read_mimo_qkv(weights: Weights, shard: Shard, heads: Heads, config: Config) -> Matrix:
-    hidden, num_chunks, scheme = config["hidden_size"], config["num_key_value_heads"], shard.scheme
+    hidden = config["hidden_size"]
+    num_chunks = config["num_key_value_heads"]
+    scheme = shard.scheme
     rows = {name: count * width // num_chunks for name, (count, width) in heads.parts.items()}  # in one chunk
     chunk_rows = sum(rows.values())
     fused = weights.has("qkv_proj.weight", published=config.get("attention_projection_layout") == "fused_qkv")
@@ -25,7 +27,8 @@ def read_mimo_qkv(weights: Weights, shard: Shard, heads: Heads, config: Config) 
     if grids is None and not fused:
         return read_qkv(weights, shard, heads, hidden)
 
-    pieces, base = [], 0
+    pieces = []
+    base = 0
     for name, count in rows.items():
         own = shard.tp.part(*heads.parts[name])
         source, stride, shift = ("qkv_proj", chunk_rows, base) if fused else (name, count, 0)

@@ -11,7 +11,10 @@ class SplitNorm:
     """Normalises one part, or two side by side, with a single all-reduce. `weights` are this rank's slices."""
 
     def __init__(self, tp: Group, weights: list[Tensor], eps: float) -> None:
-        self.tp, self.weight, self.split, self.eps = tp, torch.cat(weights), len(weights[0]), eps
+        self.tp = tp
+        self.weight = torch.cat(weights)
+        self.split = len(weights[0])
+        self.eps = eps
 
     def __call__(self, x: Tensor) -> None:
         """In place, on the leading channels of `x`."""

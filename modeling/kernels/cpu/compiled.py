@@ -44,8 +44,10 @@ def install(dtype: torch.dtype, *, int8: bool, narrow: Iterable[torch.dtype] = (
     """
     if _PARALLEL is None:
         return
-    x, index = torch.ones(1, 1, 2, dtype=dtype), torch.tensor([0, 1], dtype=torch.int32)
-    matrix, cache = Matrix("plain", x[0]), x[None].clone()
+    x = torch.ones(1, 1, 2, dtype=dtype)
+    index = torch.tensor([0, 1], dtype=torch.int32)
+    matrix = Matrix("plain", x[0])
+    cache = x[None].clone()
     packed_matmul(x[0], as_int8(matrix) if int8 else matrix)
     for stored in narrow:
         packed_matmul(x[0], Matrix("plain", x[0].to(stored)))
@@ -63,7 +65,9 @@ def install(dtype: torch.dtype, *, int8: bool, narrow: Iterable[torch.dtype] = (
 
 
 def packed_matmul(x: Tensor, matrix: Matrix) -> Tensor:
-    x, data, (num_outputs, width) = x.contiguous(), matrix.data.contiguous(), matrix.data.shape
+    x = x.contiguous()
+    data = matrix.data.contiguous()
+    (num_outputs, width) = matrix.data.shape
     assert x.shape[-1] == width and matrix.scale is None
     out = x.new_empty(*x.shape[:-1], num_outputs)
     addresses = x.data_ptr(), data.data_ptr(), _address(matrix.row_scale), out.data_ptr()
@@ -96,7 +100,9 @@ def rotate_and_store(
         paged.rotate_and_store.twin(q, k, v, turns, k_cache, v_cache, slots, k_factor, v_factor)
         return
     assert q.stride(2) == k.stride(2) == v.stride(2) == 1
-    like, turns, slots = _LIKE[q.dtype], turns.contiguous(), _indices(slots)
+    like = _LIKE[q.dtype]
+    turns = turns.contiguous()
+    slots = _indices(slots)
     for x in (q, k):
         loops.rotate(like, x.data_ptr(), tuple(x.shape), x.stride(), turns.data_ptr(), turns.shape[1] // 2)
     for x, cache, factor in ((k, k_cache, k_factor), (v, v_cache, v_factor)):
@@ -110,7 +116,9 @@ def paged_attention(
     if k_cache.dtype != q.dtype:
         return paged.paged_attention.twin(q, k_cache, v_cache, table, sequences, scale, window, sinks, out_factor)
     assert q.stride(2) == 1
-    starts, lengths, table = _indices(sequences.starts), _indices(sequences.lengths), _indices(table)
+    starts = _indices(sequences.starts)
+    lengths = _indices(sequences.lengths)
+    table = _indices(table)
     out = q.new_empty(*q.shape[:2], v_cache.shape[3])
     arguments = struct.pack(
         "19q2f", q.data_ptr(), *q.stride()[:2], _address(k_cache), _address(v_cache), *k_cache.shape[1:],

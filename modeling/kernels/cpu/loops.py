@@ -13,7 +13,9 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic, overload
 
-_FLOAT, _INDEX, _WORD = np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.int64)
+_FLOAT = np.empty(0, np.float32)
+_INDEX = np.empty(0, np.int32)
+_WORD = np.empty(0, np.int64)
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 _thread = numba.types.ExternalFunction("omp_get_thread_num", numba.int32())
 _num_threads = numba.types.ExternalFunction("omp_get_num_threads", numba.int32())
@@ -87,11 +89,13 @@ def _own_part(count):
 
 @cache
 def matmul(dtype, stored_dtype):
-    like, stored = np.empty(0, dtype), np.empty(0, stored_dtype)
+    like = np.empty(0, dtype)
+    stored = np.empty(0, stored_dtype)
 
     def run(arguments):
         x, data, scale, out, num_tokens, num_outputs, width = numba.carray(_at(arguments, _WORD), 7)
-        tokens, quarter = np.empty((num_tokens, width), np.float32), (num_outputs + 3) // 4
+        tokens = np.empty((num_tokens, width), np.float32)
+        quarter = (num_outputs + 3) // 4
         for token in range(num_tokens):
             for i in range(width):
                 tokens[token, i] = _get(_at(x, like), token * width + i)
@@ -104,7 +108,9 @@ def matmul(dtype, stored_dtype):
 @numba.njit(**_OPTIONS)
 def _multiply_rows(tokens, weights, scale, out, first, gap, num_outputs):
     """Four rows, far apart so that memory streams each, times four tokens at a time while they last."""
-    (num_tokens, width), last, zero = tokens.shape, num_outputs - 1, np.float32(0)
+    (num_tokens, width) = tokens.shape
+    last = num_outputs - 1
+    zero = np.float32(0)
     rows = first, min(first + gap, last), min(first + 2 * gap, last), min(first + 3 * gap, last)
     starts = rows[0] * width, rows[1] * width, rows[2] * width, rows[3] * width
 
@@ -117,7 +123,8 @@ def _multiply_rows(tokens, weights, scale, out, first, gap, num_outputs):
         for i in range(width):
             four = _gather(weights, starts, i)
             a, b = _add(a, four, tokens[token, i]), _add(b, four, tokens[token + 1, i])
-            c, d = _add(c, four, tokens[token + 2, i]), _add(d, four, tokens[token + 3, i])
+            c = _add(c, four, tokens[token + 2, i])
+            d = _add(d, four, tokens[token + 3, i])
         for j, sums in enumerate((a, b, c, d)):
             write(token + j, sums)
     for token in range(num_tokens // 4 * 4, num_tokens):
@@ -144,7 +151,8 @@ def norm(like, x, residual, weight, out, num_rows, width, eps):
 
 @numba.njit(cache=True, **_OPTIONS)
 def rotate(like, x, shape, strides, turns, half):
-    values, angles = _at(x, like), _at(turns, _FLOAT)
+    values = _at(x, like)
+    angles = _at(turns, _FLOAT)
     for token, head in np.ndindex(shape[:2]):
         start = token * strides[0] + head * strides[1]
         for i in range(half):
@@ -157,7 +165,8 @@ def rotate(like, x, shape, strides, turns, half):
 @numba.njit(cache=True, **_OPTIONS)
 def store(like, x, shape, strides, cache, slots, factor):
     for token, head in np.ndindex(shape[:2]):
-        start, target = token * strides[0] + head * strides[1], (_at(slots, _INDEX)[token] * shape[1] + head) * shape[2]
+        start = token * strides[0] + head * strides[1]
+        target = (_at(slots, _INDEX)[token] * shape[1] + head) * shape[2]
         for i in range(shape[2]):
             _put(_at(cache, like), target + i, _get(_at(x, like), start + i) * np.float32(factor))
 
@@ -208,7 +217,8 @@ def _find_cells(pages, end, window, page, kv_heads):
 
 @numba.njit(**_OPTIONS)
 def _weigh(query, keys, cells, width, scale, sink):
-    scores, peak = np.empty(len(cells), np.float32), sink
+    scores = np.empty(len(cells), np.float32)
+    peak = sink
     for j, cell in enumerate(cells):
         total = np.float32(0)
         for i in range(width):

@@ -9,7 +9,9 @@ from modeling.kernels.triton.overlap import await_inputs, can_overlap
 
 
 def silu_gate(x: Tensor) -> Tensor:
-    rows, width, block = as_rows(x), x.shape[-1] // 2, 1024
+    rows = as_rows(x)
+    width = x.shape[-1] // 2
+    block = 1024
     out = x.new_empty(*x.shape[:-1], width)
     _silu_gate[len(rows), triton.cdiv(width, block)](
         rows, rows.stride(0), out, WIDTH=width, BLOCK=block, launch_pdl=can_overlap()

@@ -125,7 +125,9 @@ def attend(
     kv_head = tl.program_id(0) % KV_HEADS
     item = tl.program_id(1)
     if parts is None:
-        sequence, first_item, splits = item, item, 1
+        sequence = item
+        first_item = item
+        splits = 1
     else:
         sequence, first_item, splits = find_split(
             item, lengths + first_sequence, count, num_wanted, WINDOW, MIN_KEYS, SEQUENCES

@@ -94,7 +94,8 @@ def _convolve(
     await_inputs()
     PIECES: tl.constexpr = (WIDTH + KEY_WIDTH - 1) // KEY_WIDTH
     sequence = first_sequence + tl.program_id(0)
-    head, piece = tl.program_id(1) // PIECES, tl.program_id(1) % PIECES
+    head = tl.program_id(1) // PIECES
+    piece = tl.program_id(1) % PIECES
     start, count, position = _extent(starts, lengths, sequence)
     channels = piece * KEY_WIDTH + tl.arange(0, BLOCK)[None, :]
     inside = (tl.arange(0, BLOCK)[None, :] < KEY_WIDTH) & (channels < WIDTH)
@@ -153,13 +154,15 @@ def _recur(
 ) -> None:  # fmt: skip
     await_inputs()
     ENTRY: tl.constexpr = KEY_WIDTH + VALUE_WIDTH + 1
-    sequence, head = tl.program_id(0), tl.program_id(1)
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
     start, count, position = _extent(starts, lengths, sequence)
     if count == 0:
         return
     keys = tl.arange(0, KEYS)[:, None]
     values = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
-    in_key, in_value = keys < KEY_WIDTH, values < VALUE_WIDTH
+    in_key = keys < KEY_WIDTH
+    in_value = values < VALUE_WIDTH
     own = tl.load(slots + sequence).to(tl.int64) * HEADS + head
     places = states + own * (KEY_WIDTH * VALUE_WIDTH) + (keys * VALUE_WIDTH + values)
     state = tl.load(places, tl.where(in_key & in_value, position, 0) > 0, 0.0)
@@ -213,10 +216,13 @@ def _solve(
     """
     head = tl.program_id(1)
     start, count, _ = _extent(starts, lengths, num_short + tl.program_id(0))
-    steps, keys = tl.arange(0, CHUNK), tl.arange(0, KEYS)[None, :]
-    later, earlier = steps[:, None], steps[None, :]
+    steps = tl.arange(0, CHUNK)
+    keys = tl.arange(0, KEYS)[None, :]
+    later = steps[:, None]
+    earlier = steps[None, :]
     for first in range(tl.program_id(2) * CHUNK, count, tl.num_programs(2) * CHUNK):
-        rows, live = start + first + steps, first + steps < count
+        rows = start + first + steps
+        live = first + steps < count
         query = _queries(x, rows[:, None], head, HEADS, SHARING, KEY_WIDTH, VALUE_WIDTH) + keys
         q = tl.load(query, live[:, None] & (keys < KEY_WIDTH), 0.0)
         k = tl.load(query + KEY_WIDTH, live[:, None] & (keys < KEY_WIDTH), 0.0)
@@ -249,19 +255,23 @@ def _scan(
 ) -> None:  # fmt: skip
     """A program carries some value channels of one head's state through a long sequence."""
     dtype: tl.constexpr = x.dtype.element_ty
-    sequence, head = num_short + tl.program_id(2), tl.program_id(1)
+    sequence = num_short + tl.program_id(2)
+    head = tl.program_id(1)
     start, count, position = _extent(starts, lengths, sequence)
     if count == 0:
         return
-    steps, keys = tl.arange(0, CHUNK), tl.arange(0, KEYS)
+    steps = tl.arange(0, CHUNK)
+    keys = tl.arange(0, KEYS)
     values = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
     own = tl.load(slots + sequence).to(tl.int64) * HEADS + head
     places = states + own * (KEY_WIDTH * VALUE_WIDTH) + (keys[:, None] * VALUE_WIDTH + values)
     held = (keys[:, None] < KEY_WIDTH) & (values < VALUE_WIDTH)
     state = tl.load(places, tl.where(held, position, 0) > 0, 0.0)
     for first in range(0, count, CHUNK):
-        rows, live = start + first + steps[:, None], first + steps[:, None] < count
-        in_key, in_value = live & (keys[None, :] < KEY_WIDTH), live & (values < VALUE_WIDTH)
+        rows = start + first + steps[:, None]
+        live = first + steps[:, None] < count
+        in_key = live & (keys[None, :] < KEY_WIDTH)
+        in_value = live & (values < VALUE_WIDTH)
         query = _queries(x, rows, head, HEADS, SHARING, KEY_WIDTH, VALUE_WIDTH)
         q = tl.load(query + keys[None, :], in_key, 0.0)
         k = tl.load(query + KEY_WIDTH + keys[None, :], in_key, 0.0)

@@ -10,9 +10,11 @@ from modeling.kernels.paged import Sequences
 
 def lightning_attention(qkv: Tensor, rates: Tensor, states: Tensor, slots: Tensor, sequences: Sequences) -> Tensor:
     assert qkv.stride(2) == 1 and qkv.stride(1) == qkv.shape[2] and states.is_contiguous()
-    num_heads, width = states.shape[1], states.shape[3]
+    num_heads = states.shape[1]
+    width = states.shape[3]
     out = qkv.new_empty(len(qkv), num_heads, width)
-    keys, exact = max(16, triton.next_power_of_2(width)), qkv.dtype == torch.float32
+    keys = max(16, triton.next_power_of_2(width))
+    exact = qkv.dtype == torch.float32
     values = min(keys, 32 if exact else 64)
     tensors = qkv, qkv.stride(0), rates, states, slots, sequences.starts, sequences.lengths, out
     grid = num_heads, triton.cdiv(width, values)
@@ -38,9 +40,11 @@ def _decode(
     lengths: tl.tensor, out: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    sequence = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     keys, values = tl.arange(0, KEYS)[:, None], tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
-    length, row = tl.load(lengths + sequence), qkv + sequence * stride + head * 3 * WIDTH
+    length = tl.load(lengths + sequence)
+    row = qkv + sequence * stride + head * 3 * WIDTH
     places = states + ((tl.load(slots + sequence).to(tl.int64) * HEADS + head) * WIDTH + keys) * WIDTH + values
     lengths_here = tl.where((keys < WIDTH) & (values < WIDTH), length, 0)
     state = tl.load(places, lengths_here > 1, 0.0) * tl.exp(-tl.load(rates + head))
@@ -56,9 +60,12 @@ def _prefill(
     lengths: tl.tensor, out: tl.tensor, num_single: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence, head = tl.program_id(0) + num_single, tl.program_id(1)
+    sequence = tl.program_id(0) + num_single
+    head = tl.program_id(1)
     keys, values = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
-    start, stop, rate = tl.load(starts + sequence), tl.load(starts + sequence + 1), tl.load(rates + head)
+    start = tl.load(starts + sequence)
+    stop = tl.load(starts + sequence + 1)
+    rate = tl.load(rates + head)
     places = states + ((tl.load(slots + sequence).to(tl.int64) * HEADS + head) * WIDTH + keys[:, None]) * WIDTH + values
     live = (keys[:, None] < WIDTH) & (values < WIDTH)
     state = tl.load(places, tl.where(live, tl.load(lengths + sequence), 0) > stop - start, 0.0)
@@ -66,10 +73,13 @@ def _prefill(
     ages = steps - tl.arange(0, BLOCK)[None, :]
     decay = tl.where(ages >= 0, tl.exp(-rate * tl.maximum(ages, 0)), 0.0)
     for first in range(start, stop, BLOCK):
-        count, tokens = tl.minimum(stop - first, BLOCK), (first + steps).to(tl.int64)
+        count = tl.minimum(stop - first, BLOCK)
+        tokens = (first + steps).to(tl.int64)
         rows = qkv + tokens * stride + head * 3 * WIDTH
-        in_keys, in_values = (steps < count) & (keys[None, :] < WIDTH), (steps < count) & (values < WIDTH)
-        q, k = _silu(rows + keys[None, :], in_keys), _silu(rows + WIDTH + keys[None, :], in_keys)
+        in_keys = (steps < count) & (keys[None, :] < WIDTH)
+        in_values = (steps < count) & (values < WIDTH)
+        q = _silu(rows + keys[None, :], in_keys)
+        k = _silu(rows + WIDTH + keys[None, :], in_keys)
         v = _silu(rows + 2 * WIDTH + values, in_values)
         within = tl.dot(q, tl.trans(k), input_precision=PRECISION) * decay
         mixed = tl.dot(q, state, input_precision=PRECISION) * tl.exp(-rate * (steps + 1))

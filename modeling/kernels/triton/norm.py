@@ -33,7 +33,8 @@ def as_rows(x: Tensor) -> Tensor:
 def _launch(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, *, centre: bool
 ) -> Tensor:
-    rows, width = as_rows(x), x.shape[-1]
+    rows = as_rows(x)
+    width = x.shape[-1]
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     residual_stride = 0
     if residual is not None:

@@ -93,8 +93,10 @@ def _rotate_and_store(
     turns += token * turns_token
     if job < KV_HEADS:
         row = tl.load(slots + token).to(tl.int64) * KV_HEADS + job
-        key, channels = k + token * k_token + job * k_head, tl.arange(0, BLOCK)
-        unturned, in_value = (channels >= 2 * HALF) & (channels < K_WIDTH), channels < V_WIDTH
+        key = k + token * k_token + job * k_head
+        channels = tl.arange(0, BLOCK)
+        unturned = (channels >= 2 * HALF) & (channels < K_WIDTH)
+        in_value = channels < V_WIDTH
         rest = tl.load(key + channels, unturned).to(tl.float32)
         value = tl.load(v + token * v_token + job * v_head + channels, in_value).to(tl.float32)
         _rotate(key, k_cache + row * K_WIDTH, True, turns, k_factor, HALF, PAIRS, False)

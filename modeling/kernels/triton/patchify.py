@@ -27,25 +27,31 @@ def _patchify(
     across: tl.tensor, scale_y: tl.tensor, scale_x: tl.tensor, PATCH: tl.constexpr, SIZE: tl.constexpr,
     CELL: tl.constexpr, RESIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    patch, frame = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    cell, inside = patch // (CELL * CELL), patch % (CELL * CELL)
+    patch = tl.program_id(0)
+    frame = tl.program_id(1).to(tl.int64)
+    cell = patch // (CELL * CELL)
+    inside = patch % (CELL * CELL)
     index = tl.arange(0, BLOCK)
-    valid, channel = index < 3 * SIZE * SIZE, index // (SIZE * SIZE)
+    valid = index < 3 * SIZE * SIZE
+    channel = index // (SIZE * SIZE)
     y = (cell // across * CELL + inside // CELL) * SIZE + index // SIZE % SIZE
     x = (cell % across * CELL + inside % CELL) * SIZE + index % SIZE
     frames += frame * frame_stride
     if RESIZE:
         top, bottom, down = _neighbours(y, scale_y, rows)
         left, right, along = _neighbours(x, scale_x, columns)
-        top, bottom = top * row_stride + channel * channel_stride, bottom * row_stride + channel * channel_stride
-        left, right = left * column_stride, right * column_stride
+        top = top * row_stride + channel * channel_stride
+        bottom = bottom * row_stride + channel * channel_stride
+        left = left * column_stride
+        right = right * column_stride
         upper = _read(frames, top + left, valid) * (1 - along) + _read(frames, top + right, valid) * along
         lower = _read(frames, bottom + left, valid) * (1 - along) + _read(frames, bottom + right, valid) * along
         value = upper * (1 - down) + lower * down
     else:
         offsets = y * row_stride + x * column_stride + channel * channel_stride
         value = _read(frames, offsets, valid & (y < rows) & (x < columns))
-    mean, std = tl.load(mean_std + channel, valid, other=0.0), tl.load(mean_std + 3 + channel, valid, other=1.0)
+    mean = tl.load(mean_std + channel, valid, other=0.0)
+    std = tl.load(mean_std + 3 + channel, valid, other=1.0)
     tl.store(out + frame * out_stride + patch.to(tl.int64) * PATCH + index, (value / 255 - mean) / std, valid)
 
 

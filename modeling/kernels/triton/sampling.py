@@ -103,9 +103,13 @@ def _find_cut(
     high = peak
     while low < high:
         quarter = high * 0.25 - low * 0.25
-        first_cut, second_cut, third_cut = low + quarter, low + 2 * quarter, high - quarter
+        first_cut = low + quarter
+        second_cut = low + 2 * quarter
+        third_cut = high - quarter
         if first_cut <= low:  # so few floats lie between the ends that they are taken one by one
-            first_cut, second_cut, third_cut = high, high, high
+            first_cut = high
+            second_cut = high
+            third_cut = high
         above_first = tl.zeros((BLOCK,), tl.float32)
         above_second = tl.zeros((BLOCK,), tl.float32)
         above_third = tl.zeros((BLOCK,), tl.float32)
@@ -117,11 +121,14 @@ def _find_cut(
             above_third += tl.where(values >= third_cut, weights, 0.0)
         floor, ceiling = low, first_cut  # the answer is at least the one, and below the other
         if tl.sum(above_third) >= wanted:
-            floor, ceiling = third_cut, INFINITY
+            floor = third_cut
+            ceiling = INFINITY
         elif tl.sum(above_second) >= wanted:
-            floor, ceiling = second_cut, third_cut
+            floor = second_cut
+            ceiling = third_cut
         elif tl.sum(above_first) >= wanted:
-            floor, ceiling = first_cut, second_cut
+            floor = first_cut
+            ceiling = second_cut
         lows = tl.full((BLOCK,), INFINITY, tl.float32)
         highs = tl.full((BLOCK,), -INFINITY, tl.float32)
         for start in range(0, VOCAB, BLOCK):

@@ -23,7 +23,8 @@ def scale_parts(x: Tensor, split: int, squares: Tensor, num_ranks: int, weight: 
 def _mean_squares(
     x: tl.tensor, stride: tl.tensor, out: tl.tensor, SPLIT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, BLOCK)
     values = tl.load(x + token * stride + channels, channels < WIDTH, 0.0).to(tl.float32)
     squares = values * values
     tl.store(out + 2 * token, tl.sum(tl.where(channels < SPLIT, squares, 0.0)) / SPLIT)
@@ -35,8 +36,10 @@ def _scale_parts(
     x: tl.tensor, stride: tl.tensor, squares: tl.tensor, weight: tl.tensor, share: tl.tensor, eps: tl.tensor,
     SPLIT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    places, live = x + token * stride + channels, channels < WIDTH
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, BLOCK)
+    places = x + token * stride + channels
+    live = channels < WIDTH
     mean = tl.where(channels < SPLIT, tl.load(squares + 2 * token), tl.load(squares + 2 * token + 1)) * share
     values = tl.load(places, live).to(tl.float32) * tl.rsqrt(mean + eps) * tl.load(weight + channels, live)
     tl.store(places, values.to(x.dtype.element_ty), live)

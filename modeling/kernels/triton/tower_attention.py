@@ -64,17 +64,22 @@ def _attend(
         return
     QUERIES: tl.constexpr = PLACES * SHARING
     places = first + tl.arange(0, QUERIES) // SHARING
-    heads, kv_head = tl.program_id(1) * SHARING + tl.arange(0, QUERIES) % SHARING, tl.program_id(1) * SHARING // GROUP
-    rows, valid = start.to(tl.int64) + _rows(order, start, places, length), places < length
+    heads = tl.program_id(1) * SHARING + tl.arange(0, QUERIES) % SHARING
+    kv_head = tl.program_id(1) * SHARING // GROUP
+    rows = start.to(tl.int64) + _rows(order, start, places, length)
+    valid = places < length
     q += rows * Q_ROW + heads * Q_HEAD
     k += start.to(tl.int64) * K_ROW + kv_head * K_HEAD
     v += start.to(tl.int64) * V_ROW + kv_head * V_HEAD
 
-    q_main, main = _load(q, valid, 0, MAIN, SIZE, True), tl.zeros([QUERIES, MAIN], tl.float32)
+    q_main = _load(q, valid, 0, MAIN, SIZE, True)
+    main = tl.zeros([QUERIES, MAIN], tl.float32)
     if REST > 0:
-        q_rest, rest = _load(q, valid, MAIN, REST, SIZE, True), tl.zeros([QUERIES, REST], tl.float32)
+        q_rest = _load(q, valid, MAIN, REST, SIZE, True)
+        rest = tl.zeros([QUERIES, REST], tl.float32)
     # Scores are in base 2. The peak starts finite, because a block of keys may lie wholly outside a row's band.
-    peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    peak = tl.full([QUERIES], -1e30, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
     if sinks is not None:
         peak = tl.load(sinks + heads).to(tl.float32) * _LOG2_E
         total += 1.0
@@ -90,7 +95,8 @@ def _attend(
             low if MASKED else 0, high if MASKED else low, KEYS, num_stages=1 if MASKED and BEFORE is None else None
         ):
             seen = offset + tl.arange(0, KEYS)
-            keys, present = _rows(order, start, seen, length), seen < length
+            keys = _rows(order, start, seen, length)
+            present = seen < length
             k_main = _load(k + keys * K_ROW, present, 0, MAIN, SIZE, MASKED)
             scores = tl.dot(q_main, k_main.T, input_precision="ieee")
             if REST > 0:
@@ -104,8 +110,10 @@ def _attend(
                     visible = visible & (seen[None, :] >= (places - BEFORE)[:, None])
                 scores = tl.where(visible, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            shares, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
-            peak, total = new_peak, total * decay + tl.sum(shares, 1)
+            shares = tl.exp2(scores * SCALE - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)
+            peak = new_peak
+            total = total * decay + tl.sum(shares, 1)
             shares = shares.to(q_main.dtype)
             main *= decay[:, None]
             v_main = _load(v + keys * V_ROW, present, 0, MAIN, SIZE, MASKED)
@@ -117,7 +125,8 @@ def _attend(
                 rest = tl.dot(shares, v_rest, rest, input_precision="ieee")
 
     share = 1 / tl.where(valid, total, 1.0)[:, None]
-    targets, channels = (out + (rows * HEADS + heads) * SIZE)[:, None], tl.arange(0, MAIN)
+    targets = (out + (rows * HEADS + heads) * SIZE)[:, None]
+    channels = tl.arange(0, MAIN)
     tl.store(targets + channels, main * share, valid[:, None] & (channels < SIZE))
     if REST > 0:
         last = MAIN + tl.arange(0, REST)
@@ -140,15 +149,22 @@ def tower_attention(
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
     registers = None
     if q.dtype == torch.float32:
-        queries, keys, warps, stages = 32, 32, 4, 2
+        queries = 32
+        keys = 32
+        warps = 4
+        stages = 2
     elif before is None:
-        queries, keys, warps, stages = 128, 64, 8, 3
+        queries = 128
+        keys = 64
+        warps = 8
+        stages = 3
         registers = 128 if size <= 80 else None  # so that two programs share a core, and hide each other's softmax
     else:
         queries, keys, warps, stages = (64, 64, 4, 2) if reordered else (64, 32, 4, 3)
     group = num_heads // k.shape[1]
     sharing = math.gcd(group, 8)
-    places, num_sequences = queries // sharing, len(packing.starts) - 1
+    places = queries // sharing
+    num_sequences = len(packing.starts) - 1
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     _attend[len(q) // places + num_sequences, num_heads // sharing](
         q, k, v, out, packing.starts, packing.order if reordered else None, sinks, num_sequences,

@@ -20,13 +20,16 @@ def _quantise(
     x: tl.tensor, residual: tl.tensor, gains: tl.tensor, out: tl.tensor, scales: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, MOST: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    places, inside = row * WIDTH + channels, channels < WIDTH
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, BLOCK)
+    places = row * WIDTH + channels
+    inside = channels < WIDTH
     values = tl.load(x + places, inside, 0.0)
     if residual is not None:
         values += tl.load(residual + places, inside, 0.0)
         tl.store(residual + places, values, inside)
-    values, norm = values.to(tl.float32), 1.0
+    values = values.to(tl.float32)
+    norm = 1.0
     if gains is not None:
         norm = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
         values *= tl.load(gains + channels, inside, 0.0)
@@ -63,7 +66,8 @@ def _gated_linear(
     """A tile has the same columns of both halves of the outputs, so that each gate meets the value that it gates."""
     down, across = tl.cdiv(num_rows, TILE), tl.cdiv(HALF, TILE)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        top, inside = tile // (across * BAND) * BAND, tile % (across * BAND)
+        top = tile // (across * BAND) * BAND
+        inside = tile % (across * BAND)
         height = tl.minimum(down - top, BAND)
         row, column = (top + inside % height) * TILE, inside // height * TILE
         products = tl.zeros([TILE, 2 * TILE], tl.float32)
@@ -105,7 +109,9 @@ def fp8_linear(x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias
 def _launch(
     x: Tensor, x_scales: Tensor | None, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    half, num_inputs, depth = len(weight) // 2, x.shape[1], 128 // x.element_size()
+    half = len(weight) // 2
+    num_inputs = x.shape[1]
+    depth = 128 // x.element_size()
     out = x.new_empty(len(x), half, dtype=dtype)
     num_tiles = triton.cdiv(len(x), _TILE) * triton.cdiv(half, _TILE)
     num_cores = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2

@@ -11,10 +11,12 @@ def _rotate(
     HALF: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    heads, channels = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
+    heads = tl.arange(0, HEADS_BLOCK)[:, None]
+    channels = tl.arange(0, HALF_BLOCK)[None, :]
     cos = tl.load(turns + row * TURNS_ROW + channels, channels < HALF, other=0.0)
     sin = tl.load(turns + row * TURNS_ROW + HALF + channels, channels < HALF, other=0.0)
-    first, valid = x + row * ROW + heads * HEAD + channels, (heads < HEADS) & (channels < HALF)
+    first = x + row * ROW + heads * HEAD + channels
+    valid = (heads < HEADS) & (channels < HALF)
     a, b = tl.load(first, valid, other=0.0).to(tl.float32), tl.load(first + HALF, valid, other=0.0).to(tl.float32)
     # A block smaller than its threads is loaded by several, which must all have read before one writes.
     tl.debug_barrier()
@@ -23,7 +25,8 @@ def _rotate(
 
 
 def rotate(x: Tensor, turns: Tensor) -> None:
-    num_heads, half = x.shape[1], x.shape[2] // 2
+    num_heads = x.shape[1]
+    half = x.shape[2] // 2
     blocks = triton.next_power_of_2(num_heads), triton.next_power_of_2(half)
     warps = min(max(blocks[0] * blocks[1] // 256, 1), 4)
     _rotate[(len(x),)](x, turns, *x.stride()[:2], turns.stride(0), num_heads, half, *blocks, num_warps=warps)

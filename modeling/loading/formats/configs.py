@@ -186,7 +186,8 @@ def _bitsandbytes(top: Section) -> Iterator[Packing]:
 
 def _modelopt(top: Section) -> Iterator[Packing]:
     """`config_groups` only restates the algorithms."""
-    nvfp4, fp8 = Nvfp4(), RowFp8()
+    nvfp4 = Nvfp4()
+    fp8 = RowFp8()
     packings = {"nvfp4": nvfp4, "w4a16_nvfp4": nvfp4, "fp8": fp8, "fp8_per_channel_per_token": fp8}
     is_mixed = top.require("quant_algo", "mixed_precision", *packings) == "mixed_precision"
     harmless = "quant_algo quantized_layers config_groups producer kv_cache_scheme kv_cache_quant_algo"
