@@ -139,9 +139,8 @@ def measure(driver: Driver, model: Model, rates: Rates, work: Work) -> tuple[flo
     return seconds, rates.floor(model.bytes_read([], 0), work.batch * model.prefill_flops(work.length))
 
 
-def show(title: str, ms: float, floor_ms: float, peer_ms: float | None) -> None:
-    peer = "" if peer_ms is None else f"{peer_ms:.1f}"
-    print(f"| {title} | {ms:.2f} | {floor_ms:.2f} | {ms / floor_ms:.2f} | {peer} |", flush=True)
+def show(title: str, ms: float, floor_ms: float) -> None:
+    print(f"| {title} | {ms:.2f} | {floor_ms:.2f} | {ms / floor_ms:.2f} |", flush=True)
 
 
 def profile(driver: Driver, work: Work) -> None:
@@ -162,15 +161,19 @@ def run_decoder(name: str, folder: Path, device: torch.device, rates: Rates, arg
         kv_cache_memory_bytes=CACHE_BYTES,
     )
     model = describe(CONFIGS[name]["text_config"])
-    timings = [measure(driver, model, rates, work) for work in works]
+    floors = {}
+    for work in works:
+        seconds, floors[work] = measure(driver, model, rates, work)
+        show(f"{name}, {work}", seconds * 1e3, floors[work] * 1e3)
     for work in works if arguments.profile else ():
         profile(driver, work)
     del driver
     free_memory()
-    peer = QwenPeer(CONFIGS[name], device) if arguments.transformers else None
-    for work, (seconds, floor) in zip(works, timings, strict=True):
-        peer_ms = getattr(peer, work.kind)(work.batch, work.length) * 1e3 if peer else None
-        show(f"{name}, {work}", seconds * 1e3, floor * 1e3, peer_ms)
+    if arguments.transformers:
+        peer = QwenPeer(CONFIGS[name], device)
+        for work, floor in floors.items():
+            seconds = getattr(peer, work.kind)(work.batch, work.length)
+            show(f"{name}, {work}, transformers", seconds * 1e3, floor * 1e3)
 
 
 @torch.inference_mode()
@@ -182,21 +185,22 @@ def run_tower(folder: Path, device: torch.device, arguments: argparse.Namespace)
     num_patches = TOWER_GRID[0] * TOWER_GRID[1]
     ms = towers.gpu_ms(run, 300)
     floor_ms = towers.floor_ms([block for stack in tower.stacks for block in stack.blocks], (num_patches,))
+    title = f"qwen3-vl-8b, tower, {num_patches:,} patches"
+    show(title, ms, floor_ms)
     if arguments.profile:
         show_kernels("tower", run, repeats=2)
-    peer_ms = None
     if arguments.transformers:
         described = transformers.Qwen3VLConfig(vision_config=CONFIGS["qwen3-vl-8b"]["vision_config"]).vision_config
         with device:
             peer = transformers.Qwen3VLVisionModel._from_config(described, dtype=torch.bfloat16)
         patches = towers.random(num_patches, tower.embed.matrix.num_inputs)
         peer_ms = towers.gpu_ms(partial(peer, patches, torch.tensor([(1, *TOWER_GRID)], device=device)))
-    show(f"qwen3-vl-8b, tower, {num_patches:,} patches", ms, floor_ms, peer_ms)
+        show(f"{title}, transformers", peer_ms, floor_ms)
 
 
 def run(device: torch.device, arguments: argparse.Namespace) -> None:
     rates = measure_rates(device)
-    print(f"{rates}\n| Work | ms | Floor, ms | Ratio | transformers, ms |")
+    print(f"{rates}\n| Work | ms | Floor, ms | Ratio |")
     for name in arguments.names or [*CONFIGS, "tower"]:
         with tempfile.TemporaryDirectory() as folder:
             if name == "tower":
