@@ -9,6 +9,7 @@ tower was. Decoding media and moving embeddings cost nothing, and steps are size
 import argparse
 import asyncio
 import random
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from benchmarks.simulated import NUM_RANKS, Costs, Deployment, run_virtually
@@ -16,6 +17,7 @@ from epd.bench import stages
 from epd.bench.options import BenchOptions
 from epd.bench.report import summarise
 from epd.bench.trace import Trace
+from modeling.cores import num_cores
 
 MIMO_PHOTOS = Costs(
     decode_ms={1: 3.03, 32: 11.7, 128: 17.8, 256: 25.9},  # the last is extrapolated
@@ -93,12 +95,17 @@ async def closed_loop(costs: Costs, num_encoders: int, num_units: int, num_reque
 def print_goodput() -> None:
     print("Good requests/s, and in brackets the same for each GPU, over colocated.")
     print("| Load | Units a request | Colocated | " + " | ".join(f"8 + {count}" for count in ENCODER_COUNTS) + " |")
-    for name, costs in {"MiMo, photos": MIMO_PHOTOS, "Kimi, video": KIMI_VIDEO}.items():
-        for num_units in (1, 4, 16):
-            colocated = goodput(costs, 0, num_units)
+    loads = {"MiMo, photos": MIMO_PHOTOS, "Kimi, video": KIMI_VIDEO}
+    with ProcessPoolExecutor(num_cores()) as processes:
+        rows = {
+            (name, num_units): [processes.submit(goodput, costs, count, num_units) for count in (0, *ENCODER_COUNTS)]
+            for name, costs in loads.items()
+            for num_units in (1, 4, 16)
+        }
+        for (name, num_units), futures in rows.items():
+            colocated, *rates = (future.result() for future in futures)
             cells = [name, str(num_units), f"{colocated:.2f}"]
-            for count in ENCODER_COUNTS:
-                rate = goodput(costs, count, num_units)
+            for count, rate in zip(ENCODER_COUNTS, rates, strict=True):
                 cells.append(f"{rate:.2f} ({rate / (NUM_RANKS + count) / (colocated / NUM_RANKS):.2f})")
             print(f"| {' | '.join(cells)} |", flush=True)
 
