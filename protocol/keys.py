@@ -38,9 +38,9 @@ class SharedKey:
         """The role keeps one side's proof from being echoed back as the other's."""
         return hmac.digest(self._secret, role.encode() + nonces, "sha256")
 
-    def channel_proof(self, role: Literal["caller", "worker"], nonces: bytes) -> bytes:
-        """For the payload channel of the link whose handshake had these nonces."""
-        return self.proof(role, b"channel" + nonces)
+    def channel_proof(self, role: Literal["caller", "worker"], nonces: bytes, place: int = 0) -> bytes:
+        """For one of the payload connections of the link whose handshake had these nonces."""
+        return self.proof(role, b"channel" + bytes([place]) + nonces)
 
     def protect(self, socket: zmq.Socket, role: Literal["caller", "worker"]) -> None:
         """Turn CURVE on if it is asked for. Call before bind or connect."""

@@ -32,7 +32,7 @@ from protocol.messages import (
     Welcome,
 )
 from protocol.transport import nixl
-from protocol.transport.channel import Channel
+from protocol.transport.channel import NUM_STRIPES, Channel
 from protocol.transport.memory import allocate
 from protocol.transport.parts import Assembly, dispatch
 from protocol.transport.port import dial
@@ -145,18 +145,31 @@ class Link:
         self._socket.close()
 
     async def _attach(self, offer: Offer, nonces: bytes) -> None:
-        ours = self._key.channel_proof("caller", nonces)
-        theirs = self._key.channel_proof("worker", nonces)
-        if connection := await dial(self.address, offer, ours=ours, theirs=theirs):
-            self._channel = Channel(connection, patience=MAX_SILENT_BEATS * BEAT_SECONDS)
-            if offer.nixl:
-                await self._try_nixl(self._channel)
-            if self._channel:
-                self._is_attached = True
-                self.send(Attach())
-        elif offer.port is not None:
-            logger.warning("Port %d of %s cannot be reached (--payload-port)", offer.port, self.address.host)
+        self._channel = await self._dial(offer, nonces, place=0)
+        if self._channel is None:
+            if offer.port is not None:
+                logger.warning("Port %d of %s cannot be reached (--payload-port)", offer.port, self.address.host)
+        elif offer.nixl:
+            await self._try_nixl(self._channel)
+        elif not self._channel.is_local:
+            await self._add_stripes(self._channel, offer, nonces)
+        if self._channel:
+            self._is_attached = True
+            self.send(Attach(len(self._channel.stripes)))
         logger.info("Results from %s come through %s", self.address, self.transport)
+
+    async def _dial(self, offer: Offer, nonces: bytes, place: int) -> Channel | None:
+        ours = self._key.channel_proof("caller", nonces, place)
+        theirs = self._key.channel_proof("worker", nonces, place)
+        if connection := await dial(self.address, offer, ours=ours, theirs=theirs):
+            return Channel(connection, patience=MAX_SILENT_BEATS * BEAT_SECONDS)
+        return None
+
+    async def _add_stripes(self, channel: Channel, offer: Offer, nonces: bytes) -> None:
+        for place in range(1, NUM_STRIPES + 1):
+            if (stripe := await self._dial(Offer(port=offer.port), nonces, place)) is None:
+                return
+            channel.stripes.append(stripe)
 
     async def _try_nixl(self, channel: Channel) -> None:
         """Its agents take seconds to start, and results come over ZMQ meanwhile, and after a failure."""

@@ -21,7 +21,7 @@ from protocol.framing import MAX_PAYLOAD_BYTES, Payload, ProtocolError, pack, se
 from protocol.keys import SharedKey
 from protocol.messages import Attach, Challenge, Credit, Hello, Message, Part, Ping, Proof, Refusal, TryNixl, Welcome
 from protocol.options import Transport
-from protocol.transport.channel import Channel
+from protocol.transport.channel import NUM_STRIPES, Channel
 from protocol.transport.memory import allocate_private
 from protocol.transport.parts import MAX_PARTS, Assembly, dispatch
 from protocol.transport.port import PayloadPort
@@ -141,7 +141,9 @@ class Listener(Generic[S]):
         match message:
             case Ping():
                 self._send(caller, message)
-            case Attach():
+            case Attach() if not peer.is_attached:
+                while peer.channel and len(peer.channel.stripes) > message.num_stripes:
+                    peer.channel.stripes.pop().close()  # the caller gave it up
                 peer.is_attached = True
             case TryNixl() if self._port.offer.nixl and peer.channel and not peer.is_attached:
                 peer.channel.send_through_nixl()
@@ -152,9 +154,15 @@ class Listener(Generic[S]):
 
     def _admit_channel(self, proof: bytes, connection: socket.socket) -> bytes | None:
         for peer in self._peers.values():
-            if peer.channel is None and hmac.compare_digest(proof, self._key.channel_proof("caller", peer.nonces)):
+            place = 1 + len(peer.channel.stripes) if peer.channel else 0
+            expected = self._key.channel_proof("caller", peer.nonces, place)
+            if peer.is_attached or place > NUM_STRIPES or not hmac.compare_digest(proof, expected):
+                continue
+            if peer.channel:
+                peer.channel.stripes.append(Channel(connection))
+            else:
                 peer.channel = Channel(connection)
-                return self._key.channel_proof("worker", peer.nonces)
+            return self._key.channel_proof("worker", peer.nonces, place)
         return None
 
     def _shake_hands(self, caller: bytes, message: Message) -> None:

@@ -82,6 +82,8 @@ class Ping(Message):
 class Attach(Message):
     """The caller has opened a channel, and checked the worker's proof on it."""
 
+    num_stripes: Count = 0  # further connections, for which it has done the same
+
 
 class TryNixl(Message):
     """Before `Attach`: the worker is to send the channel's payloads through NIXL, and one now as a trial."""

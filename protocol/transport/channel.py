@@ -1,7 +1,8 @@
 """A stream socket that carries payloads in order, on threads of its own.
 
 Over a Unix socket a payload crosses as the descriptor of its shared memory. Over TCP its bytes are read straight into
-shared memory. Either way it can be passed on to an engine without a copy.
+shared memory, and a large one's over several connections at once, since one core cannot fill a fast link. Either way it
+can be passed on to an engine without a copy.
 """
 
 import asyncio
@@ -20,6 +21,8 @@ from protocol.transport.memory import MIN_SHARED_BYTES, adopt, allocate, descrip
 logger = logging.getLogger(__name__)
 
 _HEADER = struct.Struct("<Q?")  # the payload's size, and whether a descriptor stands for its bytes
+NUM_STRIPES = 3  # TCP connections beside a channel's first
+MIN_STRIPED_BYTES = 1 << 20
 _WAIT_SECONDS = 0.5
 _WAIT = struct.pack("ll", 0, int(_WAIT_SECONDS * 1e6))  # as a timeval
 
@@ -28,6 +31,7 @@ class Channel:
     def __init__(self, connection: socket.socket, patience: float | None = None) -> None:
         """`receive` gives up after `patience` seconds without a byte. They are counted, not timed, as a link's are."""
         self.is_local = connection.family == socket.AF_UNIX
+        self.stripes: list[Channel] = []  # the same at both ends, before the first payload
         self._connection = connection
         self._patience = patience
         self._writer: nixl.Writer | None = None
@@ -76,7 +80,11 @@ class Channel:
         if self._reader:
             self._reader.read(payload, self._patience or math.inf)
         else:
-            self._fill(payload)
+            own, others = self._split(payload)
+            filling = [stripe._receiving.submit(stripe._fill, part) for stripe, part in others]
+            self._fill(own)
+            for future in filling:
+                future.result()
         return payload
 
     async def receive_async(self) -> memoryview:
@@ -87,6 +95,8 @@ class Channel:
         self._sending.shutdown(cancel_futures=True)
         self._receiving.shutdown(cancel_futures=True)
         self._connection.close()
+        for stripe in self.stripes:
+            stripe.close()
         if self._reader:
             self._reader.close()
         if self._writer:
@@ -100,11 +110,28 @@ class Channel:
             if self._writer:
                 self._writer.write(payload)
             else:
-                self._connection.sendall(payload)
+                own, others = self._split(payload)
+                for stripe, part in others:
+                    stripe._sending.submit(stripe._send_part, part)
+                self._connection.sendall(own)
         except (OSError, MemoryError) as error:
             if not isinstance(error, ConnectionError):
                 logger.warning("A payload could not be sent: %r", error)
             self._shut_down()
+
+    def _send_part(self, part: memoryview) -> None:
+        try:
+            self._connection.sendall(part)
+        except OSError:
+            self._shut_down()
+
+    def _split(self, payload: memoryview) -> tuple[memoryview, list[tuple["Channel", memoryview]]]:
+        """This connection's part, and each stripe's."""
+        if len(payload) < MIN_STRIPED_BYTES:
+            return payload, []
+        size = math.ceil(len(payload) / (1 + len(self.stripes)))
+        others = [(stripe, payload[place * size :][:size]) for place, stripe in enumerate(self.stripes, start=1)]
+        return payload[:size], others
 
     def _pass_descriptor(self, payload: memoryview) -> bool:
         if (descriptor := descriptor_of(payload)) is None:
@@ -145,6 +172,8 @@ class Channel:
             raise TimeoutError(f"no byte came for {self._patience:g} s")
 
     def _shut_down(self) -> None:
+        for stripe in self.stripes:
+            stripe._shut_down()
         if self._reader:
             self._reader.is_stopped = True
         with suppress(OSError):

@@ -18,6 +18,7 @@ from protocol.link import Link, Lost
 from protocol.listener import Listener
 from protocol.messages import Cancel, Credit, Parcel, Part
 from protocol.options import LinkOptions
+from protocol.transport.channel import MIN_STRIPED_BYTES, NUM_STRIPES
 from protocol.transport.memory import allocate_private, descriptor_of, share
 from protocol.transport.parts import PART_BYTES, Assembly
 from protocol.transport.port import dial
@@ -61,7 +62,8 @@ async def connect(listener, address=None):
 )
 @in_loop
 async def test_payloads_come_whole_and_in_order_ready_for_the_engine(transport, encrypt, chosen):
-    payloads = [os.urandom(size) for size in (3 * PART_BYTES + 1, 0, 4095, 4096, PART_BYTES, 7, 2 * PART_BYTES)]
+    sizes = (3 * PART_BYTES + 1, 0, 4095, 4096, MIN_STRIPED_BYTES + 1, PART_BYTES, 7, 3 * MIN_STRIPED_BYTES + 2)
+    payloads = [os.urandom(size) for size in sizes]
     async with connect(listen(transport, encrypt)) as (link, _):
         assert link.transport == chosen
         for number, payload in enumerate(payloads):
@@ -101,9 +103,29 @@ async def test_a_channel_needs_both_proofs():
         assert await dial(*place, ours=ours, theirs=theirs) is None  # it has its channel already
         with closing(peer.channel):
             peer.channel = None
+            peer.is_attached = False
         keyless = SharedKey(LinkOptions()).channel_proof("caller", peer.nonces)
         assert await dial(*place, ours=keyless, theirs=theirs) is None and peer.channel is None
         assert await dial(*place, ours=ours, theirs=bytes(32)) is None
+
+
+@in_loop
+async def test_a_stripe_that_the_caller_gave_up_is_not_used_and_one_that_breaks_loses_the_worker(monkeypatch):
+    async def lose_the_last(*place, **proofs):
+        connections.append(await dial(*place, **proofs))
+        return connections[-1].close() if len(connections) > NUM_STRIPES else connections[-1]
+
+    connections = []
+    monkeypatch.setattr(links, "dial", lose_the_last)
+    rows = os.urandom(MIN_STRIPED_BYTES)
+    async with connect(listen("socket")) as (link, peer):
+        assert len(peer.channel.stripes) == NUM_STRIPES - 1
+        link.send(Cancel(0), rows)
+        assert await link.receive() == (Cancel(0), rows)
+        peer.channel.stripes[0]._shut_down()
+        link.send(Cancel(1), rows)
+        with pytest.raises(Lost, match="closed"):
+            await link.receive()
 
 
 def test_a_taken_port_is_named():
@@ -135,7 +157,7 @@ async def test_a_result_that_takes_longer_than_the_patience_is_not_silence(trans
     listener, rows = listen(transport), os.urandom(6 << 20)
     offer = listener._port.offer
     slow = Address("127.0.0.1", offer.port) if offer.port else listener.address
-    async with throttled(slow, 3 << 20) as proxy:
+    async with throttled(slow, (3 << 20) / (1 + NUM_STRIPES if offer.port else 1)) as proxy:
         offer.port = offer.port and proxy.port
         async with connect(listener, None if offer.port else proxy) as (link, _):
             (session,) = listener.sessions.values()
