@@ -245,7 +245,7 @@ async def link(http: httpx.AsyncClient, stack: ExitStack, repeats: int | None) -
     for encrypt in (False, True):
         options = {"shared_key": os.urandom(16).hex(), "encrypt": encrypt}
         rates = []
-        (encoder,) = stack.enter_context(stand_ins.stand_ins(**options))
+        (encoder,) = stack.enter_context(stand_ins.stand_ins(transport="zmq", **options))
         async with stand_ins.open_pool(encoder.address, **options) as pool:
             await stand_ins.until(lambda: pool.num_encoders == 1)
             for _ in range(repeats or 5):
@@ -255,7 +255,7 @@ async def link(http: httpx.AsyncClient, stack: ExitStack, repeats: int | None) -
                 for answer in asyncio.as_completed([pool.encode(work, "images") for work in works]):
                     num_bytes += len((await answer)[0])
                 rates.append(num_bytes / (time.perf_counter() - start))
-        yield Row(f"Embeddings over loopback{' with CURVE' * encrypt}", f"{statistics.median(rates) / 1e9:.2f} GB/s")
+        yield Row(f"Embeddings over ZMQ{' with CURVE' * encrypt}", f"{statistics.median(rates) / 1e9:.2f} GB/s")
 
 
 ITEMS = {
