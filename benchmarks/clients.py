@@ -30,9 +30,9 @@ from tests.paths import MEDIA
 PHOTO = (MEDIA / "photos/cat.jpg").read_bytes()
 PHOTO_BASE64 = base64.b64encode(PHOTO).decode()
 PHOTO_URL = f"data:image/jpeg;base64,{PHOTO_BASE64}"
-ANIMAL = "What animal is this?"
-WEATHER = "What is the weather in Oslo?"
-MAX_TOKENS = 48
+ANIMAL = "What animal is this? Answer in one word."
+WEATHER = "What is the weather in Oslo? Answer in one word."
+MAX_TOKENS = 256  # some clients raise an error for an answer that the limit ends
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 FUNCTION = {"name": "weather", "description": "Today's weather in a city.", "parameters": SCHEMA}
 
