@@ -6,6 +6,7 @@ import statistics
 import pytest
 import torch
 
+from llm_service.models.layers import latent_attention
 from protocol.generation import Sampling
 from tests import goldens
 from tests.llm_service import engines
@@ -34,6 +35,19 @@ def test_kimi_prompt_logprobs_across_chunks(device):
             expected = goldens.tensors("kimi")[f"{case.name}.prompt_logprobs"].tolist()
             assert [logprob.value for logprob in answer.progress.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
             assert answer.token_ids == []
+
+
+def test_kimi_expands_a_long_context_a_head_at_a_time(device, monkeypatch):
+    """All cases at once, in chunks, so that one step has decodes, expanded prefills and absorbed ones."""
+    monkeypatch.setattr(latent_attention, "_MOST_PADDED", 0)
+    monkeypatch.setattr(latent_attention, "_LEAST_EXPANDED", 20)
+    monkeypatch.setattr(latent_attention, "_EXPANDED_BYTES", 1)
+    engine = engines.start(KIMI, device, max_num_batched_tokens=50, enforce_eager=True)
+    embeddings = {}
+    cases = goldens.cases("kimi")
+    submits = [engines.golden_submit("kimi", case, Sampling(8, logprobs=0), embeddings) for case in cases]
+    for case, answer in zip(cases, engines.run(engine, submits, embeddings), strict=True):
+        assert [logprob.value for logprob in answer.logprobs] == pytest.approx(case.logprobs, abs=1e-3)
 
 
 def test_kimi_in_bfloat16(device):
