@@ -49,6 +49,7 @@ class Batcher:
         max_decoded_bytes: int,
         num_tower_threads: int = 1,
         num_batches_ahead: int = 2,
+        decode_niceness: int = 0,
     ) -> None:
         self.queued_cost = 0
         self.decoded_bytes = 0  # passes its limit by at most one unit a decode thread
@@ -66,7 +67,7 @@ class Batcher:
         self._can_decode = threading.Condition(self._lock)
         self._can_encode = threading.Condition(self._lock)
         self._threads = [self._start_thread("tower", self._encode_next) for _ in range(num_tower_threads)]
-        self._threads += [self._start_thread("decode", self._decode_next) for _ in range(num_threads)]
+        self._threads += [self._start_thread("decode", self._decode_next, decode_niceness) for _ in range(num_threads)]
 
     def submit(self, unit: Unit, source: bytes, owner: str) -> Future[Encoded]:
         future: Future[Encoded] = Future()
@@ -94,8 +95,8 @@ class Batcher:
         for job in list(self._jobs.values()):
             self._finish(job, Unavailable("The encoder is shutting down."))
 
-    def _start_thread(self, name: str, step: Callable[[], None]) -> threading.Thread:
-        thread = threading.Thread(target=self._repeat, args=[step], name=name, daemon=True)
+    def _start_thread(self, name: str, step: Callable[[], None], niceness: int = 0) -> threading.Thread:
+        thread = threading.Thread(target=self._repeat, args=[step, niceness], name=name, daemon=True)
         thread.start()
         return thread
 
@@ -112,7 +113,8 @@ class Batcher:
         self._can_decode.notify()
         return job
 
-    def _repeat(self, step: Callable[[], None]) -> None:
+    def _repeat(self, step: Callable[[], None], niceness: int) -> None:
+        os.nice(niceness)  # on Linux, of this thread alone
         # A step is a call of its own, so that an idle thread holds no media from the last one.
         while not self._closed:
             step()

@@ -34,7 +34,9 @@ log = logging.getLogger(__name__)
 
 _MIB = 1 << 20
 _MAX_DECODING_CORES = 16
-_GPU_THREADS_A_CORE = 3  # the units of a clip wait for one decoder, so video needs more threads than cores
+_GPU_THREADS_A_CORE = 2  # the units of a clip wait for one decoder, so video needs more threads than cores
+_GPU_TOWER_THREADS = 3  # handing a batch out can take as long as the GPU takes for the next
+_GPU_DECODE_NICENESS = 10  # or busy decoders delay the thread that launches kernels
 _FALLBACK_THREADS = 2
 _FALLBACK_BATCH_COST = 4096
 _FALLBACK_SPEECH_BYTES = 1024 * _MIB  # room for a Whisper up to the small one, which is loaded later
@@ -73,7 +75,7 @@ class Encoder:
         elif self.processor.transcribes and checkpoint.name == DEFAULT_MODEL:
             self._load_whisper()
         if on_gpu and not fallback and "audio" in self.towers:
-            self._sound_decoders = SoundDecoders(min(num_threads, num_decoding_cores), limits)
+            self._sound_decoders = SoundDecoders(min(num_threads, num_decoding_cores), limits, _GPU_DECODE_NICENESS)
         if self._stream is not None:
             if not fallback:  # whose GPU memory is fixed at the start
                 self._start_gpu_decoders(self._stream, options, limits)
@@ -85,7 +87,8 @@ class Encoder:
             num_threads=num_threads,
             batch_cost=batch_cost,
             max_decoded_bytes=options.decoded_media_mb * _MIB,
-            num_tower_threads=2 if on_gpu and not fallback else 1,
+            num_tower_threads=_GPU_TOWER_THREADS if on_gpu and not fallback else 1,
+            decode_niceness=_GPU_DECODE_NICENESS if on_gpu and not fallback else 0,
             num_batches_ahead=8 if on_gpu else 2,  # a GPU would empty two while a clip is being decoded
         )
 
@@ -156,7 +159,7 @@ class Encoder:
             raise
 
     def _encode(self, units: list[Unit], media: list[Any]) -> list[Outcome]:
-        """While one thread waits for its batch and hands it out, the other queues the next behind it on the GPU."""
+        """While one thread waits for its batch and hands it out, another queues the next behind it on the GPU."""
         with self._launch_lock, self._computing():
             if (name := units[0].tower) == "speech":
                 return [memoryview(text.encode()) for text in self._load_whisper()(media)]

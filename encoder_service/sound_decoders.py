@@ -25,6 +25,9 @@ from protocol.units import MediaError
 
 log = logging.getLogger(__name__)
 
+# glibc would give each unit's arrays back to the system, and fresh pages cost as much as decoding a WAV.
+_SETTINGS = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+
 
 class _Order(msgspec.Struct):
     """The source follows."""
@@ -44,9 +47,9 @@ class _Verdict(msgspec.Struct):
 class SoundDecoders:
     """Thread-safe. A process that has died is replaced at its next use, and each one ends when its socket closes."""
 
-    def __init__(self, count: int, limits: MediaLimits) -> None:
+    def __init__(self, count: int, limits: MediaLimits, niceness: int = 0) -> None:
         self._limits = limits
-        self._all = [_Decoder() for _ in range(count)]
+        self._all = [_Decoder(niceness) for _ in range(count)]
         self._idle = LifoQueue[_Decoder]()
         for decoder in self._all:
             self._idle.put(decoder)
@@ -66,7 +69,8 @@ class SoundDecoders:
 
 
 class _Decoder:
-    def __init__(self) -> None:
+    def __init__(self, niceness: int) -> None:
+        self._niceness = niceness
         self._start()
 
     def decode(self, order: _Order, source: bytes) -> np.ndarray:
@@ -94,9 +98,9 @@ class _Decoder:
 
     def _start(self) -> None:
         self._connection, theirs = socket.socketpair()
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _SETTINGS
         with theirs:
-            command = [sys.executable, "-P", "-m", __name__]
+            command = [sys.executable, "-P", "-m", __name__, str(self._niceness)]
             self._process = subprocess.Popen(command, env=environment, stdin=theirs.fileno())
 
 
@@ -113,7 +117,8 @@ def _serve_one(connection: socket.socket) -> None:
     connection.sendall(samples.values.data)
 
 
-def _serve() -> None:
+def _serve(niceness: int) -> None:
+    os.nice(niceness)
     for number in (signal.SIGINT, signal.SIGTERM):  # which a whole group may get, while the encoder still drains
         signal.signal(number, signal.SIG_IGN)
     connection = socket.socket(fileno=sys.stdin.fileno())
@@ -125,4 +130,4 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(int(sys.argv[1]))

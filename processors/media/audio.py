@@ -171,28 +171,31 @@ def _format_of(frame: av.AudioFrame) -> tuple[int, str, str]:
 def _fill_pauses(frames: Iterator[TimedFrame], rate: int, num_channels: int, *, keep_time: bool) -> Iterator[Wave]:
     """Blocks of [samples, channels], with silence where the timestamps leave a gap."""
     to_float = av.AudioResampler(format="flt")
-    block: list[Wave] = []
-    block_start = 0
+    block = av.AudioFifo()  # converting each small frame would cost more than decoding it
+
+    def take_block() -> Iterator[Wave]:
+        if (whole := block.read()) is not None:
+            whole.pts = None
+            for floats in to_float.resample(whole):
+                values = np.frombuffer(floats.planes[0], np.float32, floats.samples * num_channels)  # type: ignore[call-overload]
+                yield values.reshape(-1, num_channels)
+
     position = None  # in samples
     for time, frame in frames:
         if position is None:
-            position = block_start = round(time * rate)
+            position = round(time * rate)
         gap = round(time * rate) - position
         is_late = keep_time and gap > JITTER * rate
-        if block and (is_late or position - block_start >= rate):
-            yield np.concatenate(block).reshape(-1, num_channels)
-            block.clear()
-            block_start = position
+        if is_late or block.samples >= rate:
+            yield from take_block()
         if is_late:
             for done in range(0, gap, rate):
                 yield np.zeros((min(rate, gap - done), num_channels), np.float32)
             position += gap
         frame.pts = None
-        for floats in to_float.resample(frame):
-            block.append(np.frombuffer(floats.planes[0], np.float32, floats.samples * num_channels))  # type: ignore[call-overload]
+        block.write(frame)
         position += frame.samples
-    if block:
-        yield np.concatenate(block).reshape(-1, num_channels)
+    yield from take_block()
 
 
 def _mix(block: Wave, shares: Wave) -> Wave:
