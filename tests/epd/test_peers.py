@@ -74,6 +74,7 @@ def changed(command):
             {"speculative": "dflash", "draft_model": "d", "num_speculative_tokens": 15},
         ),
         ("""-sc '{"model": "x/K-DFlash"}'""", {"speculative": "dflash", "draft_model": "x/K-DFlash"}),
+        ("""-sc '{"method": "qwen3_next_mtp"}'""", {"speculative": "mtp"}),
         ("-sc.method mtp -sc.num_speculative_tokens=2", {"speculative": "mtp", "num_speculative_tokens": 2}),
         ("""-sc '{"model": "x/EAGLE3"}'""", {"speculative": "eagle3", "draft_model": "x/EAGLE3"}),
         ("-O3 -cc.mode=3 --cudagraph-capture-sizes 1 2 4 --no-async-scheduling --no-enable-lora --runner generate", {}),
