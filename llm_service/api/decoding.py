@@ -1,7 +1,10 @@
 """A body's bytes as JSON, and JSON as typed records, with errors that name the field."""
 
+import gc
 import re
 from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +14,8 @@ from protocol.errors import RequestError
 Json = dict[str, Any]
 T = TypeVar("T")
 
+MAX_FIELDS = 1024  # at the top of a body
+
 # An escaped backslash, a whole surrogate pair, or (the group) half of one, as a string cut inside an emoji leaves it.
 _SURROGATE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][\da-f]{2})", re.IGNORECASE)
 
@@ -18,13 +23,16 @@ _SURROGATE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][\da-f]{
 def decode(data: bytes | bytearray, max_depth: int) -> Json:
     too_deep = f"The body is nested over the limit of {max_depth} levels (--max-json-depth)."
     try:
-        fields = _decode_object(data.removeprefix(BOM_UTF8) if data.startswith(BOM_UTF8) else data)
+        with _without_collections():
+            fields = _decode_object(data.removeprefix(BOM_UTF8) if data.startswith(BOM_UTF8) else data)
     except RecursionError:
         raise RequestError(too_deep) from None
     except UnicodeDecodeError:
         raise RequestError("The body is not UTF-8.") from None
     except ValueError as error:
         raise RequestError(f"The body is not a JSON object: {error}") from None
+    if len(fields) > MAX_FIELDS:
+        raise RequestError(f"The body has over {MAX_FIELDS:,} fields.")
     for name, value in fields.items():
         if _is_deeper(value, max_depth - 1):
             raise RequestError(too_deep, name[:100])
@@ -51,6 +59,16 @@ def convert(value: Any, kind: type[T], place: str = "") -> T:
 
 def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The decoder holds the interpreter until it is done, and collecting among its new objects would triple that."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _decode_object(data: bytes | bytearray) -> Json:

@@ -18,6 +18,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_MIN_KEY_LIMIT = 500_000
 _PIECE_BYTES = 1 << 20  # of a large body, written at a time
 
 
@@ -41,12 +42,17 @@ async def read_body(request: Request, max_bytes: int, max_values: int) -> bytear
     """Values are counted before any is built: three bytes of JSON can become sixty of memory."""
     body = bytearray()
     num_values = 0
+    num_keys = 0
+    max_keys = max(_MIN_KEY_LIMIT, max_values // 4)  # a new key takes the decoder far longer than a value
     async with aclosing(limited(request, max_bytes)) as pieces:
         async for piece in pieces:
             body += piece
             num_values += sum(piece.count(mark) for mark in b",[{" if mark in piece)  # `in` is far quicker over base64
             if num_values > max_values:
                 raise ApiError(413, f"The body has over {max_values} commas and brackets (--max-json-values).")
+            num_keys += piece.count(b":") if b":" in piece else 0
+            if num_keys > max_keys:
+                raise ApiError(413, f"The body has over {max_keys} colons (a quarter of --max-json-values).")
     return body
 
 

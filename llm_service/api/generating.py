@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from llm_service.api.decoding import Json, convert
 from llm_service.api.door import Door
 from llm_service.api.exchange import Exchange, json_response
+from llm_service.api.history import check_length
 from llm_service.api.messages import request as messages
 from llm_service.api.messages.reply import MessagesReply
 from llm_service.api.replies import ChatReply, CompletionReply
@@ -131,6 +132,8 @@ class GeneratingRoutes:
     ) -> _Asked[B]:
         def interpret(fields: Json) -> _Asked[B]:
             if translate:
+                for name in ("input", "system", "messages"):
+                    check_length(fields.get(name), name)
                 renames: dict[str, str] = {}
                 fields = translate(fields, renames)
                 visit_of(request.scope).renames = renames  # only now: its own errors have the caller's names already

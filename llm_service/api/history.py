@@ -6,13 +6,27 @@ from typing import Any
 from llm_service.api.decoding import Json, without_nulls
 from protocol.errors import RequestError
 
+MAX_ENTRIES = 100_000  # messages, parts and calls of one conversation
+
 # Clients keep notes of their own in messages, so unknown fields pass there. These would change the answer elsewhere.
 _UNSUPPORTED = ("audio", "images", "tools")
 _PART_BOOKKEEPING = ("cache_control", "modalities", "prompt_cache_breakpoint")
 _LINK_OPTIONS = ("fps", "max_frames", "min_pixels", "max_pixels")  # SGLang has these beside the URL
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # by the part's type
 _DATA_KEYS = {"image_url": "url", "video_url": "url", "audio_url": "url", "input_audio": "data", "file": "file_data"}
+_NESTED = ("content", "tool_calls", "output")
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+
+
+def check_length(entries: Any, param: str) -> None:
+    """Of a conversation in any protocol, before anything walks it: an entry costs far more than its few bytes."""
+    level = [entries]
+    num_entries = 0
+    while lists := [one for one in level if isinstance(one, list)]:
+        num_entries += sum(map(len, lists))
+        if num_entries > MAX_ENTRIES:
+            raise RequestError(f"{param} has over {MAX_ENTRIES:,} messages, parts and calls. Send fewer.", param)
+        level = [entry.get(key) for one in lists for entry in one if isinstance(entry, dict) for key in _NESTED]
 
 
 def tidy(fields: Json) -> None:
@@ -20,6 +34,7 @@ def tidy(fields: Json) -> None:
     messages = fields.get("messages")
     if not isinstance(messages, list):
         return
+    check_length(messages, "messages")
     for i, message in enumerate(messages):
         if not isinstance(message, dict):
             continue

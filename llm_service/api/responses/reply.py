@@ -16,7 +16,6 @@ from llm_service.chat.request import ChatRequest
 # A response repeats these fields of its request.
 _REPEATED: Json = {
     "instructions": None,
-    "max_output_tokens": None,
     "metadata": {},
     "parallel_tool_calls": True,
     "reasoning": None,
@@ -49,6 +48,7 @@ class ResponsesReply:
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
+            "max_output_tokens": body.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "previous_response_id": None,

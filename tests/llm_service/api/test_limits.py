@@ -79,9 +79,12 @@ def capped():
         (lambda: heavy.many_biases(n=128), 400, "The limit is 4,000,000"),
         (lambda: heavy.scored_prompts(1000, 1000), 400, "The limit is 10,000,000"),
         (lambda: heavy.large_enum(size=200_000), 400, "too large to enforce"),
+        (lambda: heavy.chat(["a"] * 100_000), 400, "over 100,000 messages"),
+        (lambda: ("/v1/responses", {"input": [{"role": "user"}] * 100_001}), 400, "input has over 100,000"),
+        (lambda: heavy.chat(**dict.fromkeys(map(str, range(1024)))), 400, "over 1,024 fields"),
+        (lambda: heavy.chat(metadata=dict.fromkeys(range(500_000))), 413, "colons"),
         (lambda: heavy.chat(metadata=[0] * 2_000_001), 413, "--max-json-values"),
     ],
-    ids=["text", "word", "markup", "count", "prompts", "total", "choices", "biases", "scores", "enum", "values"],
 )
 def test_past_a_limit_the_request_is_refused_within_the_memory_cap(capped, build, status, words):
     response = post(capped.http, build())
