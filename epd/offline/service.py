@@ -53,6 +53,8 @@ class Service:
         engine: EngineOptions = settings[EngineOptions]
         if engine.request_timeout == EngineOptions.request_timeout:
             engine = replace(engine, request_timeout=_NO_DEADLINE)
+        if engine.max_token_gap_ms is None:  # nothing is streamed
+            engine = replace(engine, max_token_gap_ms=0.0)
         # Twice the engine's slots, so that the next requests' media is encoded while these are answered.
         self._max_calls = min(2 * engine.max_num_seqs, engine.max_queued_requests)
         self._max_bytes = engine.max_queued_bytes // 4

@@ -133,8 +133,11 @@ class Engine:
     def _count_time(self, plan: Plan) -> None:
         now = time.monotonic()
         kind = "prefill" if any(chunk.is_long for chunk in plan.step.chunks) else "decode"
-        self._step_seconds[kind] += now - self._busy_since
+        seconds = now - self._busy_since
         self._busy_since = now
+        self._step_seconds[kind] += seconds
+        if self.scheduler.pacer:
+            self.scheduler.pacer.observe(plan.step, seconds)
 
     def _hold_until_compiled(self) -> None:
         for request_id, compiled in list(self._compiling.items()):

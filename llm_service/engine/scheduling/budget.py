@@ -1,9 +1,5 @@
 """How prefills share a step's token budget."""
 
-import time
-from collections import deque
-from collections.abc import Callable
-
 from llm_service.engine.scheduling.request import Request
 from llm_service.engine.scheduling.step import Step
 
@@ -15,29 +11,17 @@ _MOST_CUT = 1 / 2  # by one slow step, which may have been held up by something 
 class PrefillPacer:
     """Sizes the prefill that joins running streams, from measured step times, so that their gaps keep a bound."""
 
-    def __init__(self, max_seconds: float, max_step_tokens: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, max_seconds: float, max_step_tokens: int) -> None:
         self._aim = _AIM * max_seconds
         self._most = max_step_tokens
         self._least = max(1, max_step_tokens // 16)  # prefills advance even if the decodes alone miss the bound
         self._size = max(self._least, max_step_tokens / 4)
-        self._clock = clock
-        self._planned_at = deque[float]()  # of the steps in flight
-        self._ended_at = 0.0
 
     @property
     def num_tokens(self) -> int:
         return int(self._size)
 
-    def begin(self, step: Step) -> None:
-        if step.chunks:
-            self._planned_at.append(self._clock())
-
-    def end(self, step: Step) -> None:
-        if not step.chunks:
-            return
-        began_at = max(self._planned_at.popleft(), self._ended_at)
-        self._ended_at = self._clock()
-        seconds = self._ended_at - began_at
+    def observe(self, step: Step, seconds: float) -> None:
         num_prefilled = sum(len(chunk.token_ids) for chunk in step.chunks if chunk.is_long)
         if not num_prefilled or not seconds:
             return

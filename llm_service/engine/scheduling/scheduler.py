@@ -53,7 +53,7 @@ class Scheduler:
         self.exports = Exports(caches, max_step_tokens)
         self.governor = governor
         self.settles_late = False  # set by a caller that starts each planned step, and then calls `settle` itself
-        self._pacer = pacer
+        self.pacer = pacer
         self._max_step_tokens = max_step_tokens
         self._overlap = overlap
         self._num_draft_tokens = num_guesses
@@ -99,8 +99,6 @@ class Scheduler:
         for advance in sorted(filter(None, advances)):
             first_row += self._add_chunk(plan, advance.request, advance.stop, first_row)
         self.exports.plan(plan)
-        if self._pacer:
-            self._pacer.begin(plan.step)
         if not self.settles_late:
             self.settle(plan)
         return plan
@@ -128,8 +126,6 @@ class Scheduler:
                 outputs.append(self._accept(request, sampled.token_ids[index], sampled.logprobs.get(index)))
         if self.governor:
             self.governor.observe(plan.step, sampled)
-        if self._pacer:
-            self._pacer.end(plan.step)
         return outputs
 
     def _admit(self, step: Step) -> None:
@@ -215,8 +211,8 @@ class Scheduler:
                 prefills[request] = num_ready
             else:
                 request.enter("encode_wait")
-        if self._pacer and shares:
-            budget = min(budget, self._pacer.num_tokens)
+        if self.pacer and shares:
+            budget = min(budget, self.pacer.num_tokens)
         shares |= share_among_prefills(prefills, budget)
         return {request: shares[request] for request in self.running if shares.get(request)}
 

@@ -1,19 +1,27 @@
 """The bound on running streams' gaps, on a clock that a step's tokens advance."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from llm_service.engine import engine
 from llm_service.engine.scheduling.budget import PrefillPacer
 from tests.llm_service.engine.scheduling.worlds import Model, World, request
 
 STEP_TOKENS = 256
+clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+
+
+@pytest.fixture(autouse=True)
+def stepped_clock(monkeypatch):
+    monkeypatch.setattr(engine, "time", clock)
 
 
 class TimedWorld(World):
     def __init__(self, max_seconds, token_seconds):
-        self.now = 0.0
         self.token_seconds = token_seconds
         self.steps = []  # the seconds and the tokens of each
-        pacer = PrefillPacer(max_seconds, STEP_TOKENS, clock=lambda: self.now)
+        pacer = PrefillPacer(max_seconds, STEP_TOKENS)
         super().__init__(pages=4096, window_pages=4096, step_tokens=STEP_TOKENS, pacer=pacer)
         self._start = self.stand_in.start
         self.stand_in.start = self._start_timed
@@ -24,7 +32,7 @@ class TimedWorld(World):
 
         def wait():
             seconds = 0.01 + self.token_seconds * num_tokens
-            self.now += seconds
+            clock.now += seconds
             self.steps.append((seconds, num_tokens))
             return results()
 
