@@ -37,9 +37,8 @@ class Nf4(Packing):
         group = math.gcd(block, width, columns.start, columns.stop)
         row_starts = torch.arange(rows.start, rows.stop, device=weights.device)[:, None] * width
         places = row_starts + torch.arange(columns.start, columns.stop, group, device=weights.device)
-        return Matrix(
-            "nf4", data << 4 | data >> 4, scales[places // block], group=group
-        )  # it stores high nibbles first
+        low_nibble_first = data << 4 | data >> 4
+        return Matrix("nf4", low_nibble_first, scales[places // block], group=group)
 
     def _read_scales(self, weights: Tensors, num_weights: int) -> tuple[Tensor, int]:
         """float32 [blocks], and the weights in each. Double quantisation stores them as codes of a second table."""
