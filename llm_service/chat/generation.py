@@ -19,6 +19,7 @@ from processors.text.tokenizer import Tokenizer
 from protocol.generation import Sampling
 
 _MAX_PREFILLING = 16  # of a request's prompts at once, so that a newcomer never waits behind hundreds
+_MAX_BIASED_AT_ONCE = 200_000  # tokens, over the choices that start in one step: the engine loads each one's anew
 _MAX_UNREAD_DELTAS = 256  # beyond these, outputs wait in the service, which then pauses their choices
 
 
@@ -74,6 +75,8 @@ class Generation:
             for j in range(body.n)
         ]
         self.leaders = self.choices[:: body.n]  # the first choice of each prompt
+        self._wave_size = max(1, _MAX_BIASED_AT_ONCE // max(1, count_biased(prompts[0][1])))
+        self._starts_in_waves = self._wave_size < len(self.choices)
         for choice in self.leaders:
             choice.tally.timings_ms.update(tally.timings_ms)
 
@@ -140,7 +143,7 @@ class Generation:
     async def _merge(self) -> AsyncGenerator[Delta, None]:
         deltas = asyncio.Queue[Delta | Exception](_MAX_UNREAD_DELTAS)
         ready = asyncio.Queue[Choice]()
-        for leader in self.leaders[:_MAX_PREFILLING]:
+        for leader in self.leaders[: 1 if self._starts_in_waves else _MAX_PREFILLING]:
             ready.put_nowait(leader)
         tasks = [asyncio.create_task(self._use_own_place(ready, deltas))]
         tasks.append(asyncio.create_task(self._use_spare_places(ready, deltas, tasks)))
@@ -189,11 +192,19 @@ class Generation:
 
     def _followers(self, choice: Choice) -> list[Choice]:
         """Ready once it is prefilled: its prompt's other choices, which find that cached, and one more prompt."""
+        if self._starts_in_waves:
+            width = min(self._wave_size, _MAX_PREFILLING)
+            first = choice.index + width if choice.index else 1
+            return self.choices[first : choice.index + width + 1]
         number, place = divmod(choice.index, self._body.n)
         if place:
             return []
         others = self.choices[choice.index + 1 : choice.index + self._body.n]
         return others + self.leaders[number + _MAX_PREFILLING :][:1]
+
+
+def count_biased(sampling: Sampling) -> int:
+    return len(sampling.logit_bias) + len(sampling.allowed_token_ids or ()) + sum(map(len, sampling.bad_words))
 
 
 def _reseeded(sampling: Sampling, place: int) -> Sampling:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from llm_service.chat.generation import Generation
+from llm_service.chat.generation import Generation, count_biased
 from llm_service.chat.prompts import Prompts
 from llm_service.chat.request import ChatRequest, CompletionRequest, Request
 from llm_service.chat.sampling import SamplingRules
@@ -131,7 +131,7 @@ class ChatService:
 
 def _check_cost(body: Request, prompts: list[Prompt], sampling: Sampling) -> None:
     num_choices = body.n * len(prompts)
-    num_biased = len(sampling.logit_bias) + len(sampling.allowed_token_ids or ()) + sum(map(len, sampling.bad_words))
+    num_biased = count_biased(sampling)
     num_scored = 0
     if sampling.prompt_logprobs is not None:
         num_scored = body.n * (1 + sampling.prompt_logprobs) * sum(len(prompt.token_ids) for prompt in prompts)

@@ -110,7 +110,8 @@ class Sampler:
             if sampling.allowed_token_ids is not None:
                 biases.fill(-np.inf)
                 biases[list(sampling.allowed_token_ids)] = 0
-            biases[list(sampling.logit_bias)] += np.clip(list(sampling.logit_bias.values()), -_LARGEST, _LARGEST)
+            amounts = np.fromiter(sampling.logit_bias.values(), np.float64)
+            biases[np.fromiter(sampling.logit_bias, np.int64)] += np.clip(amounts, -_LARGEST, _LARGEST)
             self._write_row(self._biases[seat], biases)
 
     def _write_row(self, row: Tensor, values: np.ndarray) -> None:

@@ -16,7 +16,7 @@ import pytest
 from llm_service.api import gate
 from llm_service.api.options import ApiOptions
 from llm_service.api.scores import Scores
-from llm_service.chat import grammar_trial, trials
+from llm_service.chat import generation, grammar_trial, trials
 from llm_service.front.admission import Admission
 from protocol.generation import Logprob, Output, Progress
 from tests import heavy_requests as heavy
@@ -196,6 +196,25 @@ def test_tokenising_ends_at_the_first_prompt_that_is_too_long(service, http):
     with mock.patch.object(kind, "encode", autospec=True, side_effect=kind.encode) as encode:
         response = post(http, (heavy.COMPLETIONS, {"prompt": ["1 " * 300] * 256}))
     assert (response.json()["error"]["code"], encode.call_count) == ("context_length_exceeded", 1)
+
+
+@pytest.mark.parametrize(("num_biased", "most_starting"), [(300, 1), (100, 3), (1, 9)])
+def test_choices_with_many_biases_start_a_few_at_a_time(service, http, monkeypatch, num_biased, most_starting):
+    monkeypatch.setattr(generation, "_MAX_BIASED_AT_ONCE", 300)
+    starting = set()
+    counts = []
+
+    async def generate(request_id, *_, **__):
+        starting.add(request_id)
+        counts.append(len(starting))
+        for _ in range(100):  # the turns of the event loop that a step takes
+            await asyncio.sleep(0)
+        starting.remove(request_id)
+        yield Output("r", [39], finish_reason="length")
+
+    monkeypatch.setattr(service, "generate", generate)
+    assert post(http, heavy.many_biases(num_biased, n=10)).is_success
+    assert (len(counts), max(counts)) == (10, most_starting)
 
 
 def test_a_thousand_prompts_take_no_more_than_the_queue_holds_and_leave_room():
