@@ -12,7 +12,7 @@ from epd import flags
 from epd.offline.service import ROUTES, Call, Service, without_streaming
 from epd.peers.translate import translate
 from epd.peers.words import words_of
-from epd.settings import OFFLINE_OPTIONS
+from epd.settings import OFFLINE_OPTIONS, Settings
 from protocol.errors import Expired, Overloaded, RequestError, SetupError, Unavailable
 
 Json = dict[str, Any]
@@ -35,7 +35,7 @@ class LLM:
             flags.add_flags(parser, "", group)
         given = parser.parse_args(translation.arguments)
         translation.log()
-        options = {group: flags.read(group, given, os.environ) for group in OFFLINE_OPTIONS}
+        options: Settings = {group: flags.read(group, given, os.environ) for group in OFFLINE_OPTIONS}
         self._service = Service(options, translation.variables)
         self._close = weakref.finalize(self, self._service.close)
 
