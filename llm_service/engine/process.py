@@ -54,11 +54,13 @@ def main(connection: socket.socket) -> int:
         return 1
     model = built.engine.executor.runner.model
     if ranks.device.type == "cpu" and model.sizes.hidden >= _WORTH_COMPILING:
-        from modeling.kernels.cpu import compiled  # numba is slow to import
+        from llm_service.engine.running.cpu_replay import CpuReplay  # numba is slow to import
+        from modeling.kernels.cpu import compiled
 
         dtype = choose_dtype(launch.model.dtype, ranks.device)
         narrow = narrow_weights(model, compiled.narrow_dtypes()) if dtype == torch.float32 else set()
         compiled.install(dtype, int8=launch.engine.quantization == "int8", narrow=narrow)
+        built.engine.executor.runner.run_layers = CpuReplay(model)
     gc.freeze()  # a full collection of the imported modules would stall a step
     heartbeat.has_loaded.set()
     row_width = model.sizes.hidden * (1 + model.num_deepstack_levels)

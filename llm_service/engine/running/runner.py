@@ -1,6 +1,6 @@
 """The model runner: runs steps on one rank. Every tensor of the forward pass lives here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -62,6 +62,7 @@ class Runner:
     ) -> None:
         """`dtype` is the cache's."""
         self.model = model
+        self.run_layers: Callable[[Tensor, Batch], Tensor] = model  # a CPU may put a replay in its place
         self.limits = limits
         self.embeddings: dict[bytes, memoryview] = {}  # on rank 0 alone
         self.chosen: Tensor | None = None  # the latest step's experts: [tokens, layers with experts, top_k]
@@ -231,7 +232,7 @@ class Runner:
         return forward
 
     def _forward(self, stream: Tensor, batch: Batch) -> _Forward:
-        hidden = self.model(stream, batch)
+        hidden = self.run_layers(stream, batch)
         chosen = torch.stack([layer.chosen for layer in self._experts], 1) if self._experts else None
         return _Forward(hidden, batch.captured, chosen)
 

@@ -4,19 +4,18 @@ With a few tokens, torch spends longer on dispatch than on arithmetic, and reads
 speed. The loops are given addresses, because a NumPy view of each tensor would cost as much as most of them.
 """
 
-import ctypes
 import platform
 import struct
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
 from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 
-from modeling.kernels import matmul, norm, paged
+from modeling.kernels import activation, matmul, norm, paged
 from modeling.kernels.cpu import loops
+from modeling.kernels.cpu.threads import HAS_THREADS, in_threads
 from modeling.matrix import Matrix, as_int8
 
 _LIKE = {
@@ -25,13 +24,11 @@ _LIKE = {
     torch.float16: np.empty(0, "i2"),
     torch.int8: np.empty(0, "i1"),
 }
-# torch's own OpenMP runtime. A second pool of threads would compete with its pool for the cores.
-_PARALLEL = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
 
 
 def narrow_dtypes() -> tuple[torch.dtype, ...]:
     """The 16-bit types of weights that the loops can multiply with float32 tokens on this machine."""
-    if _PARALLEL is None:
+    if not HAS_THREADS:
         return ()
     converts_float16 = platform.machine() in ("aarch64", "arm64") or get_host_cpu_features().get("f16c")
     return (torch.bfloat16, torch.float16) if converts_float16 else (torch.bfloat16,)
@@ -42,7 +39,7 @@ def install(dtype: torch.dtype, *, int8: bool, narrow: Iterable[torch.dtype] = (
 
     `narrow` has the types of any weights that are held in fewer bits than `dtype`.
     """
-    if _PARALLEL is None:
+    if not HAS_THREADS:
         return
     x = torch.ones(1, 1, 2, dtype=dtype)
     index = torch.tensor([0, 1], dtype=torch.int32)
@@ -52,9 +49,12 @@ def install(dtype: torch.dtype, *, int8: bool, narrow: Iterable[torch.dtype] = (
     for stored in narrow:
         packed_matmul(x[0], Matrix("plain", x[0].to(stored)))
     rms_norm(x, x[0, 0], 1.0)
+    silu_gate(x[0])
+    loops.in_turn()
     rotate_and_store(x, x, x, torch.ones(1, 2), cache, cache, index)
     paged_attention(x, cache, cache, index[None], paged.Sequences(index, index[1:], 1, 1), 1.0)
     for kernel in (
+        activation.silu_gate,
         matmul.packed_matmul,
         norm.rms_norm,
         norm.add_rms_norm,
@@ -67,12 +67,12 @@ def install(dtype: torch.dtype, *, int8: bool, narrow: Iterable[torch.dtype] = (
 def packed_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     x = x.contiguous()
     data = matrix.data.contiguous()
-    (num_outputs, width) = matrix.data.shape
+    num_outputs, width = matrix.data.shape
     assert x.shape[-1] == width and matrix.scale is None
     out = x.new_empty(*x.shape[:-1], num_outputs)
     addresses = x.data_ptr(), data.data_ptr(), _address(matrix.row_scale), out.data_ptr()
     arguments = struct.pack("7q", *addresses, x.numel() // width, num_outputs, width)
-    _in_threads(loops.matmul(_LIKE[x.dtype].dtype, _LIKE[data.dtype].dtype), arguments)
+    in_threads(loops.matmul(_LIKE[x.dtype].dtype, _LIKE[data.dtype].dtype), arguments)
     return out
 
 
@@ -85,10 +85,17 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
         return norm.rms_norm.twin(x if residual is None else residual.add_(x), weight, eps)
     x, width = x.contiguous(), x.shape[-1]
     out = torch.empty_like(x)
-    loops.norm(
-        _LIKE[x.dtype], x.data_ptr(), _address(residual), _address(weight), out.data_ptr(), x.numel() // width, width,
-        float(eps),
-    )  # fmt: skip
+    addresses = x.data_ptr(), _address(residual), _address(weight), out.data_ptr()
+    in_threads(loops.norm(_LIKE[x.dtype].dtype), struct.pack("6qf", *addresses, x.numel() // width, width, eps))
+    return out
+
+
+def silu_gate(x: Tensor) -> Tensor:
+    x = x.contiguous()
+    width = x.shape[-1] // 2
+    out = x.new_empty(*x.shape[:-1], width)
+    arguments = struct.pack("4q", x.data_ptr(), out.data_ptr(), out.numel() // width, width)
+    in_threads(loops.silu_gate(_LIKE[x.dtype].dtype), arguments)
     return out
 
 
@@ -100,13 +107,15 @@ def rotate_and_store(
         paged.rotate_and_store.twin(q, k, v, turns, k_cache, v_cache, slots, k_factor, v_factor)
         return
     assert q.stride(2) == k.stride(2) == v.stride(2) == 1
-    like = _LIKE[q.dtype]
     turns = turns.contiguous()
     slots = _indices(slots)
-    for x in (q, k):
-        loops.rotate(like, x.data_ptr(), tuple(x.shape), x.stride(), turns.data_ptr(), turns.shape[1] // 2)
-    for x, cache, factor in ((k, k_cache, k_factor), (v, v_cache, v_factor)):
-        loops.store(like, x.data_ptr(), tuple(x.shape), x.stride(), _address(cache), slots.data_ptr(), float(factor))
+    half = turns.shape[1] // 2
+    for x, num_turned, cache, factor in ((q, half, None, 1.0), (k, half, k_cache, k_factor), (v, 0, v_cache, v_factor)):
+        arguments = struct.pack(
+            "10qf", x.data_ptr(), *x.shape, *x.stride()[:2], turns.data_ptr(), num_turned, _address(cache),
+            slots.data_ptr(), factor,
+        )  # fmt: skip
+        in_threads(loops.rotate_and_store(_LIKE[q.dtype].dtype), arguments)
 
 
 def paged_attention(
@@ -125,13 +134,8 @@ def paged_attention(
         table.data_ptr(), table.stride(0), starts.data_ptr(), lengths.data_ptr(), len(lengths), _address(sinks),
         out.data_ptr(), *out.shape, window or 0, scale, out_factor,
     )  # fmt: skip
-    _in_threads(loops.attend(_LIKE[q.dtype].dtype), arguments)
+    in_threads(loops.attend(_LIKE[q.dtype].dtype), arguments)
     return out
-
-
-def _in_threads(function: Any, arguments: bytes) -> None:
-    assert _PARALLEL is not None
-    _PARALLEL(function.ctypes, arguments, torch.get_num_threads(), 0)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -1,8 +1,7 @@
 """The loops behind `compiled.py`, which numba compiles for this CPU. All arithmetic is float32.
 
 A tensor comes as its address, and `like` is an empty array of its type: bfloat16 is uint16, and float16 is int16.
-The products and attention are C functions that every thread of an OpenMP team calls, with the address of their packed
-arguments.
+Each loop is a C function that every thread of an OpenMP team calls, with the address of its packed arguments.
 """
 
 from functools import cache
@@ -19,6 +18,7 @@ _WORD = np.empty(0, np.int64)
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 _thread = numba.types.ExternalFunction("omp_get_thread_num", numba.int32())
 _num_threads = numba.types.ExternalFunction("omp_get_num_threads", numba.int32())
+_barrier = numba.types.ExternalFunction("GOMP_barrier", numba.void())
 
 
 def _as_c_function(function: Any, name: str) -> Any:
@@ -31,6 +31,16 @@ def _at(_: Any, address: Any, like: Any) -> Any:
     """A pointer to values like those of the array."""
     pointer = numba.types.CPointer(like.dtype)
     return pointer(address, like), lambda c, builder, _, args: builder.inttoptr(args[0], c.get_value_type(pointer))
+
+
+@intrinsic
+def _call(_: Any, address: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        loop = ir.FunctionType(ir.VoidType(), [ir.IntType(64)])
+        builder.call(builder.inttoptr(args[0], loop.as_pointer()), [args[1]])
+        return context.get_dummy_value()
+
+    return numba.void(address, arguments), generate
 
 
 @intrinsic
@@ -134,41 +144,84 @@ def _multiply_rows(tokens, weights, scale, out, first, gap, num_outputs):
         write(token, a)
 
 
-@numba.njit(cache=True, **_OPTIONS)
-def norm(like, x, residual, weight, out, num_rows, width, eps):
-    source = _at(residual or x, like)
-    for row in range(0, num_rows * width, width):
-        if residual:
-            for i in range(row, row + width):
-                _put(source, i, _get(source, i) + _get(_at(x, like), i))
-        squares = np.float32(0)
-        for i in range(row, row + width):
-            squares += _get(source, i) * _get(source, i)
-        factor = np.float32(1 / np.sqrt(squares / width + eps))
-        for i in range(width):
-            _put(_at(out, like), row + i, _get(source, row + i) * factor * _get(_at(weight, like), i))
+@cache
+def norm(dtype):
+    like = np.empty(0, dtype)
+
+    def run(arguments):
+        words = numba.carray(_at(arguments, _WORD), 6)
+        x, residual, weight, out, num_rows, width = words
+        eps = _at(arguments + words.nbytes, _FLOAT)[0]
+        source = _at(residual or x, like)
+        for row in _own_part(num_rows):
+            start = row * width
+            if residual:
+                for i in range(start, start + width):
+                    _put(source, i, _get(source, i) + _get(_at(x, like), i))
+            squares = np.float32(0)
+            for i in range(start, start + width):
+                squares += _get(source, i) * _get(source, i)
+            factor = np.float32(1 / np.sqrt(squares / width + eps))
+            for i in range(width):
+                _put(_at(out, like), start + i, _get(source, start + i) * factor * _get(_at(weight, like), i))
+
+    return _as_c_function(run, f"norm_{dtype}")
 
 
-@numba.njit(cache=True, **_OPTIONS)
-def rotate(like, x, shape, strides, turns, half):
-    values = _at(x, like)
-    angles = _at(turns, _FLOAT)
-    for token, head in np.ndindex(shape[:2]):
-        start = token * strides[0] + head * strides[1]
-        for i in range(half):
-            cos, sin = angles[2 * token * half + i], angles[(2 * token + 1) * half + i]
-            a, b = _get(values, start + i), _get(values, start + half + i)
-            _put(values, start + i, a * cos - b * sin)
-            _put(values, start + half + i, b * cos + a * sin)
+@cache
+def silu_gate(dtype):
+    like = np.empty(0, dtype)
+
+    def run(arguments):
+        x, out, num_rows, width = numba.carray(_at(arguments, _WORD), 4)
+        for row in range(num_rows):
+            for i in _own_part(width):
+                gate = _get(_at(x, like), 2 * row * width + i)
+                up = _get(_at(x, like), (2 * row + 1) * width + i)
+                _put(_at(out, like), row * width + i, gate / (np.float32(1) + np.exp(-gate)) * up)
+
+    return _as_c_function(run, f"silu_gate_{dtype}")
 
 
-@numba.njit(cache=True, **_OPTIONS)
-def store(like, x, shape, strides, cache, slots, factor):
-    for token, head in np.ndindex(shape[:2]):
-        start = token * strides[0] + head * strides[1]
-        target = (_at(slots, _INDEX)[token] * shape[1] + head) * shape[2]
-        for i in range(shape[2]):
-            _put(_at(cache, like), target + i, _get(_at(x, like), start + i) * np.float32(factor))
+@cache
+def rotate_and_store(dtype):
+    """For queries, keys or values. With a `half` of 0 nothing turns, and with no cache nothing is stored."""
+    like = np.empty(0, dtype)
+
+    def run(arguments):
+        words = numba.carray(_at(arguments, _WORD), 10)
+        x, num_tokens, num_heads, width, token_stride, head_stride, turns, half, cache, slots = words
+        factor = _at(arguments + words.nbytes, _FLOAT)[0]
+        values = _at(x, like)
+        for job in _own_part(num_tokens * num_heads):
+            token, head = divmod(job, num_heads)
+            start = token * token_stride + head * head_stride
+            for i in range(half):
+                cos = _at(turns, _FLOAT)[2 * token * half + i]
+                sin = _at(turns, _FLOAT)[(2 * token + 1) * half + i]
+                first = _get(values, start + i)
+                second = _get(values, start + half + i)
+                _put(values, start + i, first * cos - second * sin)
+                _put(values, start + half + i, second * cos + first * sin)
+            if cache:
+                target = (_at(slots, _INDEX)[token] * num_heads + head) * width
+                for i in range(width):
+                    _put(_at(cache, like), target + i, _get(values, start + i) * factor)
+
+    return _as_c_function(run, f"rotate_and_store_{dtype}")
+
+
+@cache
+def in_turn():
+    """Runs a list of loops, each as its address and that of its arguments, in one team of threads."""
+
+    def run(arguments):
+        words = _at(arguments, _WORD)
+        for index in range(words[0]):
+            _call(words[2 * index + 1], words[2 * index + 2])
+            _barrier()
+
+    return _as_c_function(run, "in_turn")
 
 
 @cache

@@ -79,3 +79,9 @@ def test_rotate_and_store(dtype):
 def test_attention(dtype, heads, kv_heads, k_width, v_width, page, window, sinks):
     args = attention_case(SHORT, heads, kv_heads, k_width, v_width, page, window, sinks, dtype, False, "cpu")
     assert_rows_close(cpu.paged_attention(*args), paged_attention.twin(*args))
+
+
+def test_silu_gate(dtype):
+    x = (torch.randn(3, 2 * 37) * torch.tensor([[0.1], [3.0], [200.0]])).to(dtype)
+    gate, up = x.float().chunk(2, -1)
+    assert_rows_close(cpu.silu_gate(x), (F.silu(gate) * up).to(dtype))
