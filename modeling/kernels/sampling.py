@@ -28,17 +28,19 @@ def adjust_logits(
     the others on those in the output. `drafted` [rows, any] lists more tokens of the output, padded with -1.
     Where `bars_stops` is set, stop tokens cannot be drawn.
     """
-    flags = counts[count_rows] * (count_rows >= 0)[:, None]
-    num_output = flags & (IN_PROMPT - 1)
-    if drafted is not None:
-        num_output.scatter_add_(1, drafted.clamp(min=0).long(), (drafted >= 0).int())
-    repetition, presence, frequency = penalties.split(1, 1)
-    repetition = torch.where((num_output > 0) | (flags & IN_PROMPT > 0), repetition.clamp(min=1e-30), 1.0)
     scores = logits.float()
-    scores = torch.where(scores > 0, scores / repetition, scores * repetition)
-    scores -= presence * (num_output > 0) + frequency * num_output
-    scores += torch.where(bias_rows[:, None] >= 0, biases[bias_rows], 0.0)
-    return scores.masked_fill_(bars_stops[:, None] & (flags & IS_STOP > 0), -torch.inf)
+    is_penalised = bool((penalties != penalties.new_tensor([1.0, 0.0, 0.0])).any())
+    if is_penalised or bars_stops.any():  # biases alone need a tenth of these passes over the vocabulary
+        flags = counts[count_rows] * (count_rows >= 0)[:, None]
+        num_output = flags & (IN_PROMPT - 1)
+        if drafted is not None:
+            num_output.scatter_add_(1, drafted.clamp(min=0).long(), (drafted >= 0).int())
+        repetition, presence, frequency = penalties.split(1, 1)
+        repetition = torch.where((num_output > 0) | (flags & IN_PROMPT > 0), repetition.clamp(min=1e-30), 1.0)
+        scores = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores -= presence * (num_output > 0) + frequency * num_output
+        scores.masked_fill_(bars_stops[:, None] & (flags & IS_STOP > 0), -torch.inf)
+    return scores + torch.where(bias_rows[:, None] >= 0, biases[bias_rows], 0.0)
 
 
 @kernel
