@@ -2,8 +2,8 @@
 
 python -m benchmarks.simulation [goodput] [advice]
 
-No GPU is used. A step costs what one rank of --tp 8 was measured to, without its collectives, and a unit what its
-tower was. Decoding media and moving embeddings cost nothing, and steps are sized as with --max-token-gap-ms 0.
+No GPU is used. A step costs what one rank of --tp 8 did in the previous release, without its collectives, and a
+unit what its tower does. Decoding media and moving embeddings cost nothing. There is no bound on token gaps.
 """
 
 import argparse
