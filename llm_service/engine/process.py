@@ -16,7 +16,7 @@ from llm_service.engine.build import build_engine
 from llm_service.engine.engine import Engine
 from llm_service.engine.launch import Launch
 from llm_service.engine.scheduling.step import Step
-from llm_service.models.narrowing import narrow_weights
+from llm_service.models.narrowing import gather_weights, narrow_weights
 from llm_service.parallel import heartbeat
 from llm_service.parallel.ranks import join
 from llm_service.parallel.stalls import StallWatch
@@ -59,6 +59,7 @@ def main(connection: socket.socket) -> int:
 
         dtype = choose_dtype(launch.model.dtype, ranks.device)
         narrow = narrow_weights(model, compiled.narrow_dtypes()) if dtype == torch.float32 else set()
+        gather_weights(model)
         compiled.install(dtype, int8=launch.engine.quantization == "int8", narrow=narrow)
         built.engine.executor.runner.run_layers = CpuReplay(model)
     gc.freeze()  # a full collection of the imported modules would stall a step

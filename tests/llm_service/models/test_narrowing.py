@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from llm_service.models.load import load_decoder
-from llm_service.models.narrowing import narrow_weights
+from llm_service.models.narrowing import gather_weights, narrow_weights
 from llm_service.parallel.ranks import Ranks
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
@@ -42,6 +42,7 @@ def test_one_value_that_would_change_keeps_a_matrix_wider(model, value, held):
 def start_narrowed(checkpoint):
     engine = engines.start(checkpoint, torch.device("cpu"))
     assert narrow_weights(engine.executor.runner.model, SIXTEEN_BITS)
+    gather_weights(engine.executor.runner.model)
     return engine
 
 
