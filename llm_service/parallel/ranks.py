@@ -65,8 +65,8 @@ class Ranks:
         """To the next stage, without waiting for it. The last stage's results go to the first, over gloo.
 
         They reach the host here. Given a tensor on a GPU, gloo would wait for it in a CUDA call on a thread of its own.
-        Meanwhile this thread starts to receive the next step, and may then load a kernel, which holds up all CUDA calls
-        until the GPU is idle. The GPU waits for the first stage, and that for these results: a deadlock.
+        Meanwhile this thread starts to receive the next step, and may then load a kernel, which can hold up CUDA calls
+        until the GPU is idle. The GPU waits for the first stage, and that for these results, so they could deadlock.
         """
         self.outflow.post(x.cpu() if self.stage.rank == self.stage.size - 1 else x)
 

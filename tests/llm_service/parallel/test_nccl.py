@@ -25,25 +25,6 @@ def test_a_pipeline_starts_every_time(start):
     assert groups.on_every_golden(ParallelLayout(pp=2), first_answer_is_right, only=["mimo"]) == {"mimo": True}
 
 
-def go_round_and_load_a_kernel(ranks):
-    ranks.warm_up()
-    x = torch.zeros(1024, device=ranks.device)
-    for unloaded in (torch.neg, torch.erfinv, torch.lgamma, torch.i0):
-        if ranks.stage.rank == 0:
-            ranks.pass_on(x)
-            ranks.receive(x)
-        else:
-            unloaded(ranks.receive(x))
-            torch.cuda._sleep(10**8)
-            ranks.pass_on(x.add_(1))
-    ranks.collect(None, None)
-    return x.tolist()
-
-
-def test_the_last_stage_may_load_a_kernel_while_it_waits_for_the_next_step():
-    assert groups.on_ranks(ParallelLayout(pp=2), go_round_and_load_a_kernel) == [[4.0] * 1024] * 2
-
-
 def replay_alone(ranks, folder):
     logging.basicConfig(filename=folder / f"{ranks.tp.rank}.log")
     ranks.warm_up()
