@@ -3,9 +3,10 @@ PYTHON ?= python3
 WORKERS ?= 3
 BIN := .venv/bin
 
-# What `make check` runs: one golden forward pass for each family, and the folders whose tests start no server.
+# What `make check` runs: one golden forward pass for each family, and the tests that start no server or rank.
 QUICK_TESTS := tests/protocol tests/processors/text tests/processors/families tests/llm_service/engine/scheduling \
-	tests/llm_service/models/test_goldens.py tests/epd/test_flags.py
+	tests/llm_service/models/test_goldens.py tests/epd/test_flags.py \
+	--ignore=tests/protocol/transport --ignore=tests/llm_service/engine/scheduling/test_handover.py
 
 .PHONY: serve test lint check
 .DELETE_ON_ERROR:

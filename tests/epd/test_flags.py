@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from epd import flags
 from epd.commands import COMMANDS, TITLES
+from llm_service.parallel.layout import ParallelLayout
 from protocol.errors import SetupError
 
 
@@ -87,7 +88,8 @@ def test_every_setting_has_a_flag_of_its_own():
     names = Counter(f.name for options_class in TITLES for f in dataclasses.fields(options_class))
     # A client has the server's variables for the first two, both kinds of worker have the next, and
     # `epd inspect` has the engine's layout. The API drains as the workers do.
-    shared = {"served_model_name", "api_key", "bind", "metrics_port", "drain_timeout", "tp", "pp", "ep", "dp_attention"}
+    shared = {"served_model_name", "api_key", "bind", "metrics_port", "drain_timeout", "transport", "payload_port"}
+    shared |= {f.name for f in dataclasses.fields(ParallelLayout)}
     assert {name: count for name, count in names.items() if count > 1} == dict.fromkeys(shared, 2) | {
         "drain_timeout": 3
     }

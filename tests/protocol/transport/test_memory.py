@@ -66,6 +66,9 @@ def test_a_slice_keeps_its_file():
 
 def test_held_payloads_leave_half_of_the_descriptors_and_give_the_rest_back(monkeypatch):
     monkeypatch.setattr(memory, "KEEP_SECONDS", 0.5)
+    for kept in (memory._made, memory._adopted):  # earlier tests' files would count, and close half way
+        with kept.lock:
+            kept.files.clear()
     before, limits = len(os.listdir("/proc/self/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/proc/self/fd")))
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * highest + 100, limits[1]))
