@@ -65,7 +65,6 @@ def test_a_slice_keeps_its_file():
 
 
 def test_held_payloads_leave_half_of_the_descriptors_and_give_the_rest_back(monkeypatch):
-    monkeypatch.setattr(memory, "KEEP_SECONDS", 0.5)
     for kept in (memory._made, memory._adopted):  # earlier tests' files would count, and close half way
         with kept.lock:
             kept.files.clear()
@@ -85,7 +84,8 @@ def test_held_payloads_leave_half_of_the_descriptors_and_give_the_rest_back(monk
     assert held == [bytes([number]) * 5000 for number in range(250)]
     assert descriptor_of(held[0]) is not None and descriptor_of(held[-1]) is None
     held.clear()
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + memory.KEEP_SECONDS
+    monkeypatch.setattr(memory, "KEEP_SECONDS", 0.5)  # only now: a sweep during the sending would free descriptors
     while len(os.listdir("/proc/self/fd")) > before:
         assert time.monotonic() < deadline
         time.sleep(0.05)
