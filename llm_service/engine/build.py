@@ -51,7 +51,7 @@ def build_engine(
     checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks, on_loaded: Callable[[], None] = lambda: None
 ) -> Built:
     """`on_loaded` is called when every rank has its weights."""
-    on_gpu = ranks.device.type == "cuda"
+    on_gpu = ranks.device.type != "cpu"
     dtype = choose_dtype(checkpoint.options.dtype, ranks.device)
     if len(set(ranks.collect(repr((options, dtype, checkpoint.config)), str))) > 1:
         raise SetupError(
@@ -131,7 +131,7 @@ def _size_cache(
     options: EngineOptions,
     ranks: Ranks,
 ) -> tuple[CacheShape, Limits]:
-    on_gpu = ranks.device.type == "cuda"
+    on_gpu = ranks.device.type != "cpu"
     context = model.sizes.context
     max_len = options.max_model_len or context
     if max_len > context:

@@ -1,6 +1,7 @@
 """Warm-up on a GPU: compiles every kernel that a request could need, so that none stalls the others."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import msgspec
 import torch
@@ -10,12 +11,14 @@ from llm_service.engine.running.runner import Limits, Runner
 from llm_service.engine.running.sampler import Draw, Sampler
 from llm_service.engine.scheduling.request import Request
 from llm_service.engine.scheduling.step import Chunk, Step
+from llm_service.models.decoder import Decoder
 from llm_service.parallel.ranks import Ranks
 from protocol.generation import Sampling, Submit
 
 _SAMPLER_BYTES = 40  # for each logit: the sampler's tables, its scores, a grammar's mask and the logprobs
-_LATER_TURNS = (32, 256)  # new tokens behind a long context, whose attention is split by keys
-_LONG_CONTEXT = 4096
+_LATER_TURNS = (32, 256)  # new tokens behind a context
+_CONTEXTS = (512, 4096)  # attention is split by keys behind the longer
+_HEAD_ROWS = (1, 2, 16, 32)  # more go to cuBLAS
 
 
 def warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions) -> int:
@@ -23,7 +26,8 @@ def warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions) -> in
     torch.cuda.empty_cache()
     limits = runner.limits
     vocab = runner.model.sizes.vocab
-    for index, chunks in enumerate(_steps(limits, vocab)):
+    num_drafted = runner.speculator.draft.num_guesses if runner.speculator else 0
+    for index, chunks in enumerate(_steps(limits, vocab, num_drafted)):
         for lane in range(options.num_lanes if index == 0 else 1):
             step = Step([msgspec.structs.replace(chunk, lane=lane) for chunk in chunks])
             runner.run(step)
@@ -31,31 +35,43 @@ def warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions) -> in
                 runner.collect(step)
             if runner.speculator:
                 runner.speculator.propose(step)
+    if ranks.stage.rank == 0:
+        _warm_head(runner.model)
     torch.cuda.synchronize()
     ranks.collect(None, None)  # ranks that share the GPU have all reached their peak
     # torch keeps what those steps used, so it is not counted as free.
     free, size = torch.cuda.mem_get_info()
     spare = size * (1 - options.gpu_memory_utilization)
-    num_drafted = runner.speculator.draft.num_guesses if runner.speculator else 0
     num_sampled = limits.num_seats * (1 + num_drafted)
     return int((free - spare) / ranks.num_sharing_device) - num_sampled * vocab * _SAMPLER_BYTES
 
 
-def _steps(limits: Limits, vocab: int) -> Iterator[list[Chunk]]:
-    """The largest first. Each has a decode beside its prefills."""
+def _steps(limits: Limits, vocab: int, num_drafted: int) -> Iterator[list[Chunk]]:
+    """The largest first. Tiles depend on a step's tokens, its contexts, and the draft tokens of its decodes."""
 
-    def chunks(counts: list[int], start: int) -> list[Chunk]:
-        tokens = ([(first + n) % vocab for n in range(count)] for first, count in enumerate(counts))
-        return [Chunk(0, start, token_ids, False) for token_ids in tokens]
+    def chunk(count: int, start: int = 0, num_guesses: int = 0) -> Chunk:
+        token_ids = [(count + index) % vocab for index in range(count)]
+        return Chunk(seat=0, start=start, token_ids=token_ids, samples=False, num_guesses=num_guesses)
+
+    def prefills(total: int) -> list[Chunk]:
+        counts = (min(limits.max_len, total - start) for start in range(0, total, limits.max_len))
+        return [chunk(count) for count in sorted(counts)]
 
     total = limits.max_step_tokens
+    yield prefills(total)
     while total > 1:
-        prefills = [min(limits.max_len, total - start) for start in range(1, total, limits.max_len)]
-        yield chunks(sorted([1, *prefills]), start=0)
+        yield [chunk(1), *prefills(total - 1)]
         total //= 2
-    for count in _LATER_TURNS:
-        if count < min(limits.max_step_tokens, limits.max_len):
-            yield chunks([1, count], start=min(_LONG_CONTEXT, limits.max_len - count))
+    for context, count, num_guesses in product(_CONTEXTS, _LATER_TURNS, range(1 + num_drafted)):
+        if 1 + num_guesses + count <= min(limits.max_step_tokens, limits.max_len):
+            start = min(context, limits.max_len - count - num_guesses)
+            yield [chunk(1 + num_guesses, start, num_guesses), chunk(count, start)]
+
+
+def _warm_head(model: Decoder) -> None:
+    """Logits are made outside the graphs, so no capture compiles their kernels."""
+    for num_rows in _HEAD_ROWS:
+        model.head.logits(model.head.rows.new_zeros(num_rows, model.sizes.hidden))
 
 
 def warm_sampler(sampler: Sampler, vocab: int, dtype: torch.dtype, device: torch.device) -> None:

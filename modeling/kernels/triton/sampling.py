@@ -160,7 +160,8 @@ def _invert(weights: tl.tensor, target: tl.tensor) -> tl.tensor:
     return tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > target), places, last))
 
 
-@triton.jit
+# A single row's settings stay where they were in their upload, and a batch's are copied out. One variant serves both.
+@triton.jit(do_not_specialize_on_alignment=["settings", "uniforms"])
 def _draw(
     logits: tl.tensor, logits_stride: tl.tensor, settings: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
