@@ -86,10 +86,8 @@ def _decode_tile(num_rows: int, window: int | None, cache: Cache) -> Tile:
             return Tile(rows, keys=32, warps=8, depth=3, min_keys=64)
         keys = 64 if is_fp8 else 32
         return Tile(rows, keys, warps=4, depth=3, occupancy=2, min_keys=keys)
-    if rows == 16 and window and window <= 128:
-        return Tile(rows, keys=128, warps=4, depth=1, occupancy=2)
     keys = 128 if is_fp8 else 64
-    return Tile(rows, keys, warps=4, depth=3, occupancy=2, min_keys=keys)
+    return Tile(rows, keys, warps=4, depth=3, occupancy=2, min_keys=128 if window else keys)
 
 
 def _fitted(tile: Tile, cache: Cache) -> Tile:

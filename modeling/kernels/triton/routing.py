@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.card import this_card
 from modeling.kernels.triton.matvec import matvec
 from modeling.kernels.triton.norm import as_rows
 from modeling.kernels.triton.overlap import await_inputs, can_overlap, prefetch
@@ -20,9 +19,7 @@ def choose_router_tile(num_tokens: int, gate: Tensor, dtype: torch.dtype) -> tup
     """And into how many programs a row's inputs are split."""
     if dtype == torch.float32:
         return Tile(32, 16, 128, 4, 3), 8
-    if num_tokens <= 64:
-        return Tile(32, 64, 128, 4, 2), 16
-    return Tile(64, 64, 128, 4, 3 if this_card().is_hopper else 2), 8
+    return Tile(32 if num_tokens <= 64 else 64, 64, 128, 4, 2), 16
 
 
 def route(
