@@ -170,7 +170,7 @@ def _format_of(frame: av.AudioFrame) -> tuple[int, str, str]:
 
 def _fill_pauses(frames: Iterator[TimedFrame], rate: int, num_channels: int, *, keep_time: bool) -> Iterator[Wave]:
     """Blocks of [samples, channels], with silence where the timestamps leave a gap."""
-    to_float = av.AudioResampler(format="flt")
+    to_float = av.AudioResampler(format="flt", threads=1)  # or it starts a pool, which lasts until garbage is collected
     block = av.AudioFifo()  # converting each small frame would cost more than decoding it
 
     def take_block() -> Iterator[Wave]:

@@ -17,6 +17,7 @@ from subprocess import PIPE
 
 import msgspec
 
+from llm_service.front.heap import keep_heap_small
 from modeling.options import ModelOptions
 from processors.layout import Work
 from processors.options import MediaLimits
@@ -128,4 +129,5 @@ def _load_decoder() -> Callable[[Unit, bytes], object]:
 
 
 if __name__ == "__main__":
+    keep_heap_small()
     answer_trials(_load_decoder)

@@ -10,7 +10,6 @@ import random
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import torch
 import triton
@@ -71,7 +70,7 @@ def serve_load(driver):
     rng = random.Random(0)
     prompts = [[]]
     for burst in (1,) * 24 + (2, 3, 5, 8, 16, 40, 100):
-        for index in range(burst):
+        for _ in range(burst):
             length = round(2 ** rng.uniform(0, 14.5 if burst < 16 else 10))
             history = rng.choice(prompts) if rng.random() < 0.3 else []
             prompts.append(history + driver.prompts(1, length)[0])

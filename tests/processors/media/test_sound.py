@@ -1,5 +1,6 @@
 """Sound is planned from its packets, placed by their timestamps, and decoded a stretch at a time."""
 
+import gc
 import io
 from fractions import Fraction
 from functools import cache
@@ -7,6 +8,7 @@ from itertools import pairwise
 
 import av
 import numpy as np
+import psutil
 import pytest
 
 from processors.media import audio
@@ -172,3 +174,16 @@ def test_a_wav_whose_header_was_never_finished_is_heard_whole(stated):
     data = make_sound("wav", "pcm_s16le", [np.concatenate([tone(400, 1), tone(600, 1)])])
     at = data.index(b"data") + 4
     assert pitches(data[:at] + stated.to_bytes(4, "little") + data[at + 4 :]) == [400, 600]
+
+
+def test_decoding_leaves_no_threads_behind():
+    data = make_sound("wav", "pcm_s16le", [tone(440, 2)])
+    pitches(data)  # libraries may start pools of their own at first use
+    gc.collect()
+    gc.disable()
+    try:
+        num_threads = psutil.Process().num_threads()
+        pitches(data)
+        assert psutil.Process().num_threads() <= num_threads
+    finally:
+        gc.enable()
