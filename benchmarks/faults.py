@@ -328,14 +328,13 @@ class Run:
         return left
 
     def _sample_memory(self) -> None:
-        """Resident bytes less the mapped files, whose constant hundreds of megabytes would hide a leak."""
         lasting = {victim.name: victim.server for victim in self._victims if not {"kill", "restart"} & {*victim.faults}}
         processes = {name: [psutil.Process(server.pid), *server.descendants()] for name, server in lasting.items()}
         processes["fronts"] = [psutil.Process(self._llm.pid), *self._running("llm_service.api_server")]
         processes["engine"] = self._running("llm_service.engine.process")
         processes["trial decoder"] = self._running("llm_service.front.encoders.trial")
         for name, group in processes.items():
-            self._memory[name].append(sum(info.rss - info.shared for info in map(psutil.Process.memory_info, group)))
+            self._memory[name].append(sum(map(_own_bytes, group)))
 
     def _running(self, module: str) -> list[psutil.Process]:
         found = []
@@ -344,6 +343,15 @@ class Run:
                 if module in child.cmdline():
                     found.append(child)
         return found
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Resident bytes less the mapped files, whose constant hundreds of megabytes would hide a leak."""
+    try:
+        info = process.memory_info()
+    except psutil.NoSuchProcess:  # the trial decoder has just been replaced
+        return 0
+    return info.rss - info.shared
 
 
 def _growth(samples: list[int]) -> float:

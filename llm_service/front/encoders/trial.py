@@ -6,7 +6,6 @@ the innocent ones wait for it.
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
 import signal
@@ -17,7 +16,6 @@ from subprocess import PIPE
 
 import msgspec
 
-from llm_service.front.heap import keep_heap_small
 from modeling.options import ModelOptions
 from processors.layout import Work
 from processors.options import MediaLimits
@@ -26,6 +24,7 @@ from protocol.units import MediaError, Unit
 logger = logging.getLogger(__name__)
 
 DECODE_SECONDS = 120
+IDLE_SECONDS = 2.0  # after the last trial, until a new process takes over: the old one may hold whole clips
 REFUSAL = "This file crashes or hangs the media decoder."
 
 
@@ -42,7 +41,8 @@ class DecodeTrial:
         self._process: asyncio.subprocess.Process | None = None
         self._is_loaded = False
         self._last_source = b""  # which the process keeps, so that a video crosses the pipe once
-        self._numbers = itertools.count()
+        self._num_orders = 0
+        self._renewals: set[asyncio.Task[None]] = set()
         self._lock = asyncio.Lock()
         self._guilty: deque[bytes] = deque(maxlen=256)
 
@@ -57,10 +57,10 @@ class DecodeTrial:
         self._last_source = b""
 
     async def close(self) -> None:
-        if self._process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-            await self._process.wait()
+        for renewal in self._renewals:
+            renewal.cancel()
+        await asyncio.gather(*self._renewals, return_exceptions=True)
+        await self._stop()
 
     def refuse_if_known(self, work: Work) -> None:
         if work.unit.source in self._guilty:
@@ -74,7 +74,7 @@ class DecodeTrial:
                 if await self._survives(work):
                     return
                 was_loaded = self._is_loaded
-                await self.close()
+                await self._stop()
                 await self.start()
             if not was_loaded:
                 logger.error("%s: the trial decoder does not start, so a unit goes on untested", request_id)
@@ -85,7 +85,11 @@ class DecodeTrial:
 
     async def _survives(self, work: Work) -> bool:
         assert self._process and self._process.stdin and self._process.stdout
-        order = _Order(next(self._numbers), work.unit)
+        self._num_orders += 1
+        order = _Order(self._num_orders, work.unit)
+        renewal = asyncio.create_task(self._renew_after(order.number))
+        self._renewals.add(renewal)
+        renewal.add_done_callback(self._renewals.discard)
         if work.unit.source != self._last_source:
             order.source = work.source
         packed = msgspec.msgpack.encode(order)
@@ -96,6 +100,20 @@ class DecodeTrial:
             if line == b"%d\n" % order.number:
                 return True
         return False
+
+    async def _renew_after(self, number: int) -> None:
+        """Replaces the process, unless another order follows this one soon."""
+        await asyncio.sleep(IDLE_SECONDS)
+        async with self._lock:
+            if number == self._num_orders:
+                await self._stop()
+                await self.start()
+
+    async def _stop(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()
 
 
 def answer_trials(load_decoder: Callable[[], Callable[[Unit, bytes], object]]) -> None:
@@ -129,5 +147,4 @@ def _load_decoder() -> Callable[[Unit, bytes], object]:
 
 
 if __name__ == "__main__":
-    keep_heap_small()
     answer_trials(_load_decoder)

@@ -99,6 +99,25 @@ async def test_the_trial_runs_the_real_decoder_and_passes_files_that_do_not_cras
     assert "untested" not in caplog.text
 
 
+@in_loop
+async def test_a_trial_process_that_has_held_a_clip_is_replaced(local, caplog, monkeypatch):
+    monkeypatch.setattr("llm_service.front.encoders.trial.IDLE_SECONDS", 0.01)
+    work = plan(local, "video", MIMO / "inputs/clip.mp4")[0]
+    trial = DecodeTrial.for_model(MODEL, "float32", MediaLimits())
+    await trial.start()
+    try:
+        for _ in range(2):
+            process = trial._process
+            await trial.decode(work, "request")
+            assert trial._last_source == work.unit.source
+            await asyncio.wait_for(process.wait(), 10)
+            async with trial._lock:
+                assert trial._process.returncode is None and trial._last_source == b""
+    finally:
+        await trial.close()
+    assert "untested" not in caplog.text
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="memory is reserved only on a GPU")
 def test_every_rank_keeps_the_memory_that_it_reserved(tmp_path):
     model = ModelOptions(str(sizes.mimo(tmp_path, 1)), load_format="dummy")
