@@ -49,6 +49,8 @@ class EngineOptions(ParallelLayout):
     ] = None
     step_timeout: Annotated[float, "Seconds with no finished step after which the engine counts as frozen."] = 60.0
 
+    _may_be_zero = frozenset({"max_token_gap_ms"})
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.speculative in ("eagle3", "dflash")) != bool(self.draft_model):

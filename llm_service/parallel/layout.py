@@ -51,6 +51,8 @@ class ParallelLayout:
         field(default=512, kw_only=True)
     )
 
+    _may_be_zero = frozenset[str]()  # of a subclass's numbers, which it checks itself
+
     @property
     def num_ranks(self) -> int:
         return self.tp * self.pp
@@ -76,7 +78,7 @@ class ParallelLayout:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if type(value) in (int, float) and value <= 0:
+            if type(value) in (int, float) and not value > 0 and name not in self._may_be_zero:
                 raise SetupError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
         if self.tp % self.ep:
             raise SetupError(f"--ep {self.ep} must divide --tp {self.tp}: it cuts the same ranks another way.")
