@@ -59,9 +59,9 @@ def _steps(limits: Limits, vocab: int, num_drafted: int) -> Iterator[list[Chunk]
 
     total = limits.max_step_tokens
     yield prefills(total)
-    while total > 1:
+    while total:
         yield [chunk(1), *prefills(total - 1)]
-        total //= 2
+        total = total * 3 // 4
     for context, count, num_guesses in product(_CONTEXTS, _LATER_TURNS, range(1 + num_drafted)):
         if 1 + num_guesses + count <= min(limits.max_step_tokens, limits.max_len):
             start = min(context, limits.max_len - count - num_guesses)

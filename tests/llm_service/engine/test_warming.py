@@ -30,7 +30,7 @@ def four_qwen_layers(folder):
     ("write", "options"),
     [
         (lambda folder: sizes.one_rank("mimo", folder, num_layers=2), EVERY_OPTION),
-        (lambda folder: sizes.one_rank("kimi", folder, num_layers=2), {}),
+        (lambda folder: sizes.one_rank("kimi", folder, num_layers=2), {"enforce_eager": True}),
         (four_qwen_layers, {}),
     ],
     ids=["mimo", "kimi", "qwen3.5"],

@@ -2,14 +2,19 @@
 
 import importlib
 from collections import Counter
+from dataclasses import asdict
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from llm_service.engine.options import EngineOptions
 from llm_service.engine.running import lanes
 from llm_service.engine.running.graphs import DecodeGraphs
+from llm_service.engine.warming import warm_and_measure
 from llm_service.parallel.layout import ParallelLayout
 from tests.llm_service import engines, groups
+from tests.paths import MIMO_CHECKPOINT
 
 NCCL = {"disable_custom_all_reduce": True}
 EPLB = {"enable_eplb": True, "eplb_config": '{"step_interval": 5, "num_redundant_experts": 2}'}
@@ -114,3 +119,19 @@ def test_data_parallel_ranks_draft_with_eagle3_as_one_rank_does(eagle3):
 
 def test_data_parallel_ranks_chain_qwens_mtp_layer_as_one_rank_does(reference):
     check_drafts(ParallelLayout(**DP, **NCCL), "qwen3.5-tiny", speculative="mtp")
+
+
+def warm(ranks):
+    """A CPU's engine does not warm up by itself. Returns the bytes that this leaves for the cache."""
+    options = asdict(ranks.layout)
+    runner = engines.start(MIMO_CHECKPOINT, ranks, **options).executor.runner
+    torch.cuda.synchronize = lambda: None
+    torch.cuda.mem_get_info = lambda: (1 << 30, 2 << 30)
+    with torch.inference_mode():
+        return warm_and_measure(runner, ranks, EngineOptions(**options))
+
+
+@pytest.mark.parametrize("name", ["pp", "dp-all_to_all-eplb-dbo"])
+def test_every_rank_gets_through_the_warm_up(name):
+    first, second = groups.on_ranks(CASES[name][1], warm, device="cpu")
+    assert 0 < first == second < 1 << 30
