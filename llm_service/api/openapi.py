@@ -123,8 +123,14 @@ class MessagesReply(Struct, tag="message"):
     epd: Epd
 
 
+class MessagesCause(Struct):
+    type: str
+    message: str
+    details: dict[Literal["error_code"], str] | None = None
+
+
 class MessagesError(Struct, tag="error"):
-    error: dict[Literal["type", "message"], str]
+    error: MessagesCause
 
 
 class TokenCount(Struct):

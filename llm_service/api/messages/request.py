@@ -1,16 +1,21 @@
 """A Messages body, as a Chat Completions body."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from llm_service.api.decoding import Json, convert, without_nulls
+from llm_service.api.errors import ApiError
 from llm_service.api.translation import Translation, text_part, type_of, unknown_type
 from protocol.errors import RequestError
 
 _SERVER_SIDE = "This server runs no tools itself: offer one with an input_schema."
+_STATELESS = "This server keeps no conversations: send the whole one in messages."
 _CHAT_PARTS = ("image_url", "video_url", "audio_url", "input_audio")  # for media that the protocol has no block for
+# Claude Code's first system block. It differs between requests, so no prefix would ever be found in the cache.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n?")
 
 Content = str | list[dict[str, Any]]
 
@@ -108,12 +113,14 @@ def as_chat(fields: Json, renames: dict[str, str]) -> Json:
     fields = without_nulls(fields)
     for name in filter(fields.get, ("mcp_servers", "container")):
         raise RequestError(f"{name} is not supported. {_SERVER_SIDE}", name)
+    if fields.get("thread"):  # at this code, Anthropic's tool runner sends the whole conversation by itself
+        raise ApiError(400, f"thread is not supported. {_STATELESS}", "thread", "thread_unsupported_request")
+    if "compaction" in fields:
+        raise RequestError(f"compaction is not supported. {_STATELESS}", "compaction")
     body = convert(fields, MessagesBody)
     renames |= {"stop": "stop_sequences", "response_format": "output_config.format", "enable_thinking": "thinking"}
     chat = Translation(renames)
-    if body.system:
-        chat.begin("system", "system")
-        _add_content(chat, body.system, "system")
+    _add_system(chat, body.system)
     for i, turn in enumerate(body.messages):
         _add_turn(chat, turn, f"messages[{i}]")
     last = chat.messages[-1] if chat.messages else {}
@@ -128,6 +135,17 @@ def as_chat(fields: Json, renames: dict[str, str]) -> Json:
         reasoning_effort=body.output_config.effort,
         continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last,
     )
+
+
+def _add_system(chat: Translation, system: Content) -> None:
+    if isinstance(system, list):
+        for i, block in enumerate(system):
+            if not _BILLING_LINE.fullmatch(str(block.get("text"))):
+                chat.turn("system", "system")
+                _add_block(chat, block, f"system[{i}]")
+    elif system:
+        chat.begin("system", "system")
+        chat.add_part(text_part(system), "system")
 
 
 def _add_turn(chat: Translation, turn: _Turn, place: str) -> None:

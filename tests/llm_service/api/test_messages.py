@@ -35,6 +35,24 @@ def test_thinking_text_and_calls_are_blocks_streamed_or_not(service, messages):
         assert message.usage.output_tokens == len(service.tokenizer.encode(ANSWER))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner_keeps_its_history(service, http, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return "Sleet"
+
+    service.say(ANSWER)
+    beta = anthropic.Anthropic(base_url=str(http.base_url), api_key="secret", max_retries=0).beta
+    beta.messages.tool_runner(**QUESTION, tools=[weather], max_iterations=2, stream=stream).until_done()
+    assert all(words in service.prompt_text() for words in ("Hello", "Hm.", "Tromsø", "Sleet"))
+
+
+def test_a_billing_line_stays_out_of_the_prompt(service, http):
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=4f2a;", "Be brief.")]
+    plain = prompt_of(service, http, ROUTE, **QUESTION, system="Be brief.")
+    assert prompt_of(service, http, ROUTE, **QUESTION, system=system) == plain
+
+
 def test_arguments_come_before_their_call_has_ended(service, messages):
     service.say(ANSWER[: ANSWER.index("ø")], then=HANG)
     written = ""
