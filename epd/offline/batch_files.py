@@ -16,6 +16,7 @@ from epd.offline.service import ROUTES, Call, Result, without_streaming
 from protocol.errors import SetupError
 
 _ID_PREFIX = "batch_req_epd"
+_ROW_START = b'{"id":"' + _ID_PREFIX.encode()
 
 
 class Request(msgspec.Struct):
@@ -115,10 +116,14 @@ class Rows:
         except BlockingIOError:
             raise SetupError(f"Another run is writing {file.name}.") from None
         for offset, text in _lines(file):
-            if not text.endswith(b"\n") and b'{"id":'.startswith(text[:6]):  # cut short by an interruption
+            is_whole = text.endswith(b"\n")
+            if not is_whole and _ROW_START.startswith(text[: len(_ROW_START)]):  # cut short by an interruption
                 file.truncate(offset)
-            elif text.strip() and (line := self._answered_line(text, requests)):
+                continue
+            if text.strip() and (line := self._answered_line(text, requests)):
                 self.offsets[line.number] = offset
+            if not is_whole:
+                file.write(b"\n")
 
     def add(self, line: Line, row: Row) -> None:
         offset = self._file.seek(0, os.SEEK_END)

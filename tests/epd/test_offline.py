@@ -95,7 +95,7 @@ def test_a_batch_goes_on_after_bad_lines_and_after_a_kill(tmp_path):
     finished = [row for row in rows(target) if not row["error"]]
     assert 0 < len(finished) < 9
     with target.open("ab") as file:
-        file.write(b'{"id":"batch_req_cut sho')
+        file.write(b'{"id":"batch_req_epd0 cut sho')
 
     subprocess.run(command, cwd=servers.ROOT, check=True)
     golden, oops, hot, *rest = final = rows(target)
@@ -137,7 +137,18 @@ def test_a_bad_line_gets_a_row_that_names_the_cause(text, custom_id, cause, tmp_
     assert cause in refused["error"]["message"]
 
 
-@pytest.mark.parametrize(("text", "cause"), [(b"my notes", "other than"), (answer("b"), "does not ask")], ids=range(2))
+def test_a_last_answer_with_no_newline_is_kept(tmp_path):
+    (tmp_path / "in").write_bytes(line("done") + b"{oops")
+    (tmp_path / "out").write_bytes(answer("done").strip())
+    assert run_batch(tmp_path) == 0
+    assert [row["custom_id"] for row in rows(tmp_path / "out")] == ["done", None]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(b"my notes", "other than"), (b'{"id": 7, "notes": "mine"}', "other than"), (answer("b"), "does not ask")],
+    ids=range(3),
+)
 def test_an_output_file_with_other_contents_is_left_alone(text, cause, tmp_path, capsys):
     (tmp_path / "in").write_bytes(line("a"))
     (tmp_path / "out").write_bytes(text)
