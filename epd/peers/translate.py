@@ -106,7 +106,7 @@ def _set_path(target: dict[str, Any], path: list[str], text: str) -> None:
         target = target[key]
     target[last] = text
     with suppress(ValueError):
-        target[last] = json.loads(text)
+        target[last] = json.loads(text.lower() if text in ("True", "False") else text)
 
 
 def _whole_number(text: str) -> str:

@@ -78,6 +78,7 @@ def changed(command):
         ("-sc.method mtp -sc.num_speculative_tokens=2", {"speculative": "mtp", "num_speculative_tokens": 2}),
         ("""-sc '{"model": "x/EAGLE3"}'""", {"speculative": "eagle3", "draft_model": "x/EAGLE3"}),
         ("-O3 -cc.mode=3 --cudagraph-capture-sizes 1 2 4 --no-async-scheduling --no-enable-lora --runner generate", {}),
+        ("--chat-template qwen2-vl --nsa-decode-backend fa3 --structured-outputs-config.enable_in_reasoning=False", {}),
         ("--tokenizer m --enable-priority-scheduling --schedule-low-priority-values-first", {}),
     ],
 )
