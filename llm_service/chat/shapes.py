@@ -1,5 +1,6 @@
 """What an answer's text can be held to: JSON, a pattern, a list of choices or a grammar. Each writes its own rule."""
 
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +11,9 @@ from llm_service.chat.lark import Lark, Schema
 from protocol.errors import RequestError
 
 Source = Annotated[str, Meta(min_length=1, max_length=200_000)]
+Triggers = Annotated[list[Source], Meta(max_length=64)]
+
+_INLINED_START = re.compile(r"^[ \t]*[?!]start\b", re.MULTILINE)  # llguidance knows Lark by a bare `start`
 
 
 class NamedSchema(Struct):
@@ -38,11 +42,42 @@ class Structure(Struct):
     end: str
 
 
+class SchemaContent(Struct, tag="json_schema", forbid_unknown_fields=True):
+    json_schema: dict[str, Any]
+
+
+class Tag(Struct, tag="tag", forbid_unknown_fields=True):
+    begin: str
+    content: SchemaContent
+    end: str
+
+
+class TriggeredTags(Struct, tag="triggered_tags", forbid_unknown_fields=True):
+    """XGrammar's newer way to write structures and triggers."""
+
+    tags: Annotated[list[Tag], Meta(min_length=1, max_length=1024)]
+    triggers: Triggers
+    at_least_one: bool = False
+    stop_after_first: bool = False
+
+
 class StructuralTag(Struct, tag="structural_tag", forbid_unknown_fields=True):
     """Free text, in which a trigger must go on as one of the structures that begin with it."""
 
-    structures: Annotated[list[Structure], Meta(min_length=1, max_length=1024)]
-    triggers: Annotated[list[Source], Meta(min_length=1, max_length=64)]
+    structures: Annotated[list[Structure], Meta(max_length=1024)] = []
+    triggers: Triggers = []
+    format: TriggeredTags | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.format) == bool(self.structures or self.triggers):
+            raise ValueError("A structural tag takes either structures and triggers, or a format")
+        if self.format:
+            if self.format.at_least_one or self.format.stop_after_first:
+                raise ValueError("at_least_one and stop_after_first are not supported. tool_choice can force a call")
+            self.structures = [Structure(tag.begin, tag.content.json_schema, tag.end) for tag in self.format.tags]
+            self.triggers = self.format.triggers
+        if not self.triggers:
+            raise ValueError("A structural tag needs triggers")
 
     def rule(self, lark: Lark) -> str:
         sections = []
@@ -102,6 +137,6 @@ def _decoded(value: Any, kind: type) -> Any:
 
 def _as_lark(grammar: str) -> str:
     try:
-        return any_to_lark(grammar)
+        return any_to_lark(_INLINED_START.sub("start", grammar))
     except Exception as error:  # the library raises no narrower type
         raise RequestError(f"The grammar cannot be read: {str(error)[:200]}", "structured_outputs") from None

@@ -210,6 +210,7 @@ def test_least_length_allowed_tokens_and_bad_words(server):
         ({"regex": r"\d{3}/[a-c]"}, r"\d{3}/[a-c]"),
         ({"ebnf": 'root ::= "(" digit digit ")"\ndigit ::= [0-9]'}, r"\(\d\d\)"),
         ({"structured_outputs": {"grammar": 'start: "a" B\nB: /b{2}/'}}, "abb"),
+        ({"guided_grammar": '\n    ?start: pair\n\n    ?pair: "a" /b{2}/\n'}, "abb"),
     ],
 )
 def test_an_answer_is_held_to_choices_a_pattern_or_a_grammar(server, shape, pattern):

@@ -249,3 +249,35 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(fam
     assert choose(family, tools=[tool("f", schema)], tool_choice="required").grammar
     with pytest.raises(RequestError, match=r'enforced: Unimplemented keys: \["uniqueItems"\]\.$'):
         choose(family, tools=[tool("f", schema, strict=True)])
+
+
+STOP_TAG = {"begin": "<call=stop>", "end": "</call>"}
+TRIGGERED = {
+    "type": "triggered_tags",
+    "triggers": ["<call="],
+    "tags": [STOP_TAG | {"content": {"type": "json_schema", "json_schema": Stop.model_json_schema()}}],
+}
+
+
+@pytest.mark.parametrize(
+    "tag",
+    [{"structures": [STOP_TAG | {"schema": Stop.model_json_schema()}], "triggers": ["<call="]}, {"format": TRIGGERED}],
+)
+def test_a_structural_tag_holds_what_follows_a_trigger(tag):
+    form = choose("mimo", "</think>", response_format={"type": "structural_tag"} | tag)
+    text = 'Wait.<call=stop>{"hours": 2}</call> Done.'
+    assert accepts("mimo", form, text) and accepts("mimo", form, "Wait.") and accepts("mimo", form, text * 2)
+    assert not accepts("mimo", form, text.replace("2", "0")) and not accepts("mimo", form, text.replace("stop", "go"))
+
+
+@pytest.mark.parametrize(
+    ("tag", "cause"),
+    [
+        ({}, "either"),
+        ({"format": TRIGGERED | {"at_least_one": True}}, "at_least_one"),
+        ({"format": {"type": "sequence"}}, "sequence"),
+    ],
+)
+def test_a_structural_tag_that_cannot_be_enforced_is_refused(tag, cause):
+    with pytest.raises(RequestError, match=cause):
+        choose("mimo", response_format={"type": "structural_tag"} | tag)
