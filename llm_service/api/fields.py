@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from llm_service.api.decoding import Json, convert
+from llm_service.api.decoding import Json, convert, without_nulls
 from llm_service.chat.conversation import FrameCount
 from llm_service.chat.request import Index
 from processors.options import Level
@@ -53,6 +53,7 @@ RENAMED = {
     "sampling_seed": "seed",
     "thinking_budget": "thinking_token_budget",
     "reasoning_split": "separate_reasoning",
+    "preserve_thinking": "chat_template_kwargs.preserve_thinking",
     "use_audio_in_video": "mm_processor_kwargs.use_audio_in_video",
     "regex": "structured_outputs.regex",
     "ebnf": "structured_outputs.grammar",
@@ -63,6 +64,10 @@ RENAMED = {
     "guided_choice": "structured_outputs.choice",
     "guided_grammar": "structured_outputs.grammar",
 }
+# Keys of transformers' processors, in `mm_processor_kwargs`.
+_IDLE_PROCESSOR_KEYS = ("device", "use_fast")
+_SIZING_KEYS = ("size", "images_kwargs", "videos_kwargs", "total_pixels")
+_FRAME_KEYS = {"fps", "num_frames", "max_frames", "do_sample_frames"}
 
 
 class _Thinking(Struct):
@@ -71,13 +76,16 @@ class _Thinking(Struct):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Index | None = None
     display: str | None = None
+    keep: Literal["all"] | None = None  # earlier turns' reasoning
 
 
 class _Reasoning(Struct):
-    """OpenAI's, with OpenRouter's additions."""
+    """OpenAI's, with OpenRouter's and SGLang's additions."""
 
     effort: str | None = None
+    reasoning_effort: str | None = None
     enabled: bool | None = None
+    enable: bool | None = None
     max_tokens: Index | None = None
     exclude: bool | None = None
 
@@ -113,14 +121,15 @@ def _from_thinking(value: Any) -> Json:
         "enable_thinking": {"enabled": True, "disabled": False}.get(thinking.type),
         "thinking_token_budget": thinking.budget_tokens,
         "include_reasoning": False if thinking.display == "omitted" else None,
+        "chat_template_kwargs.preserve_thinking": True if thinking.keep else None,
     }
 
 
 def _from_reasoning(value: Any) -> Json:
     reasoning = convert(value, _Reasoning, "reasoning")
     return {
-        "reasoning_effort": reasoning.effort,
-        "enable_thinking": reasoning.enabled,
+        "reasoning_effort": reasoning.effort or reasoning.reasoning_effort,
+        "enable_thinking": reasoning.enable if reasoning.enabled is None else reasoning.enabled,
         "thinking_token_budget": reasoning.max_tokens,
         "include_reasoning": False if reasoning.exclude else None,
     }
@@ -142,6 +151,24 @@ def _from_media_io(value: Any) -> Json:
 
 def _from_video_config(value: Any) -> Json:
     return {f"mm_processor_kwargs.{key}": item for key, item in convert(value, dict, "video_config").items()}
+
+
+def _processor_kwargs(given: Json) -> Json:
+    """transformers nests a video's keys, and Qwen's helper lists a rate for each video."""
+    kwargs = {key: item for key, item in without_nulls(given).items() if key not in _IDLE_PROCESSOR_KEYS}
+    if isinstance(video := kwargs.get("videos_kwargs"), dict) and video.keys() <= _FRAME_KEYS:
+        kwargs |= kwargs.pop("videos_kwargs")
+    for key in filter(kwargs.get, _SIZING_KEYS):
+        raise RequestError(
+            f"mm_processor_kwargs.{key} is not supported. min_pixels and max_pixels bound each image or frame, "
+            "within the range in the checkpoint's preprocessor config.",
+            f"mm_processor_kwargs.{key}",
+        )
+    if isinstance(rates := kwargs.get("fps"), list):
+        if any(rate != rates[0] for rate in rates):
+            raise RequestError("These videos' rates differ. Give each part its own fps.", "mm_processor_kwargs.fps")
+        kwargs["fps"] = rates[0] if rates else None
+    return kwargs
 
 
 # Fields that stand for several of ours.
@@ -166,6 +193,8 @@ def translate(fields: Json) -> Json:
             raise unsupported(name)
         if name == "structured_outputs" and isinstance(value, dict):  # vLLM's unset keys come as null or false
             ours[name] = {key: item for key, item in value.items() if item is not None and item is not False}
+        elif name == "mm_processor_kwargs" and isinstance(value, dict):
+            ours[name] = _processor_kwargs(value)
         elif name in EXPANDED:
             implied |= {path: item for path, item in EXPANDED[name](value).items() if item is not None}
         elif name in RENAMED:

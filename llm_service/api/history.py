@@ -11,7 +11,7 @@ MAX_ENTRIES = 100_000  # messages, parts and calls of one conversation
 # Clients keep notes of their own in messages, so unknown fields pass there. These would change the answer elsewhere.
 _UNSUPPORTED = ("audio", "images", "tools")
 _PART_BOOKKEEPING = ("cache_control", "modalities", "prompt_cache_breakpoint")
-_LINK_OPTIONS = ("fps", "max_frames", "min_pixels", "max_pixels")  # SGLang has these beside the URL
+_LINK_OPTIONS = ("fps", "max_frames", "min_pixels", "max_pixels", "media_resolution")  # may stand beside the URL
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # by the part's type
 _DATA_KEYS = {"image_url": "url", "video_url": "url", "audio_url": "url", "input_audio": "data", "file": "file_data"}
 _NESTED = ("content", "tool_calls", "output")
@@ -66,7 +66,11 @@ def _tidy_content(message: Json) -> None:
 def _tidy_part(part: Any) -> Any:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+    if not isinstance(part, dict):
+        return part
+    if "type" not in part and len(kinds := part.keys() & _DATA_KEYS) == 1:  # vLLM's short form
+        part["type"] = kinds.pop()
+    if not isinstance(kind := part.get("type"), str):
         return part
     if kind in _TEXT_KEYS:
         return {"type": "text", "text": part.get(_TEXT_KEYS[kind])}
@@ -77,6 +81,8 @@ def _tidy_part(part: Any) -> Any:
     if isinstance(link := part.get(kind), dict):
         link.pop("content_hash", None)
         part = {name: link.pop(name) for name in _LINK_OPTIONS if name in link} | part
+    if part.get("media_resolution") == "default":  # Xiaomi's
+        del part["media_resolution"]
     return {name: value for name, value in without_nulls(part).items() if name not in _PART_BOOKKEEPING}
 
 

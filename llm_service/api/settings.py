@@ -35,7 +35,7 @@ def _processor_kwargs(options: ApiOptions) -> ProcessorKwargs:
         fields = translate({name: options.json(name) for name in ("mm_processor_kwargs", "media_io_kwargs")})
         return convert(fields["mm_processor_kwargs"], ProcessorKwargs, "mm_processor_kwargs")
     except RequestError as error:
-        raise SetupError(f"--mm-processor-kwargs or --media-io-kwargs cannot be used: {error}.") from None
+        raise SetupError(f"--mm-processor-kwargs or --media-io-kwargs cannot be used: {error}") from None
 
 
 def _template(given: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """OpenAI's transcription route, served by the encoders' Whisper."""
 
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Literal
@@ -19,14 +20,16 @@ from llm_service.front.tally import Tally
 from protocol.errors import RequestError
 
 _BOOKKEEPING = ("chunking_strategy", "seed", "user", "stream_include_usage", "stream_continuous_usage_stats")
-# Whisper decodes greedily and unprompted, and knows times only by its windows. These values ask for no more.
+# Whisper decodes greedily and unprompted, and knows times only by its windows. These patterns ask for no more.
+_ZERO = r"0(\.0*)?"
+_ONE = r"1(\.0*)?"
 _NEUTRAL = {
-    "prompt": (),
-    "temperature": ("0", "0.0"),
-    "timestamp_granularities": ("segment",),
-    "include": (),
-    "to_language": (),
-    "known_speaker_names": (),
+    "timestamp_granularities": "segment",
+    "use_beam_search": "[Ff]alse",
+    **dict.fromkeys(("temperature", "frequency_penalty", "presence_penalty"), _ZERO),
+    **dict.fromkeys(("repetition_penalty", "n"), _ONE),
+    **dict.fromkeys(("prompt", "hotwords", "include", "to_language", "known_speaker_names"), ""),
+    **dict.fromkeys(("keywords", "languages", "max_completion_tokens", "vllm_xargs"), ""),
 }
 
 
@@ -73,7 +76,12 @@ class TranscriptionRoutes:
         ignored = []
         for key, value in form.multi_items():
             name = key.partition("[")[0]
-            if name == "file" or value == "" or name in _BOOKKEEPING or value in _NEUTRAL.get(name, ()):
+            if (
+                name == "file"
+                or value == ""
+                or name in _BOOKKEEPING
+                or re.fullmatch(_NEUTRAL.get(name, ""), str(value))
+            ):
                 continue
             if name in TranscriptionForm.__struct_fields__:
                 given[name] = value

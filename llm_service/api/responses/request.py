@@ -11,7 +11,7 @@ from llm_service.chat.conversation import Count
 from protocol.errors import RequestError
 
 _STATELESS = "This server keeps no responses. Send the whole conversation in input, with store set to false."
-_STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background")
+_STATEFUL_FIELDS = ("previous_response_id", "previous_input_messages", "conversation", "prompt", "background")
 _BOOKKEEPING = ("max_tool_calls", "stream_options", "client_metadata")  # the first counts built-in tools only
 _CHAT_PARTS = ("text", "image_url", "video_url", "audio_url", "input_audio", "video", "file")
 

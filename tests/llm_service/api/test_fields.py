@@ -5,11 +5,14 @@ import json
 import pytest
 
 from llm_service.api.options import ApiOptions
+from llm_service.api.schema import read_request
+from llm_service.chat.request import ChatRequest
 from tests.llm_service.api.scripted import HANG, HELLO, chat, kimi_call, prompt_of, serving, tool
 
 CHAT = "/v1/chat/completions"
 NO_THINKING = {"reasoning_effort": "none"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
+CLIP = {"type": "video_url", "video_url": {"url": "data:,a"}}
 TOOLS = [tool("weather", parameters=SCHEMA)]
 
 
@@ -32,6 +35,8 @@ def text(words, kind="text"):
     [
         ({"thinking": {"type": "disabled"}}, NO_THINKING),
         ({"reasoning": {"enabled": False}}, NO_THINKING),
+        ({"reasoning": {"enable": False}}, NO_THINKING),
+        ({"reasoning": {"reasoning_effort": "none"}}, NO_THINKING),
         ({"enable_thinking": False}, NO_THINKING),
         ({"thinking": {"type": "enabled", "budget_tokens": 5}}, {"thinking_token_budget": 5}),
         ({"thinking_budget": 5}, {"thinking_token_budget": 5}),
@@ -53,6 +58,46 @@ def test_another_spelling_does_the_same(service, http, theirs, ours):
         assert chat(http, seed=1, **fields).status_code == 200
     first, second, plain = zip(service.prompts, service.samplings, strict=True)
     assert first == second != plain
+
+
+def processing(**kwargs):
+    return {"mm_processor_kwargs": kwargs}
+
+
+def showing(part):
+    return {"messages": [{"role": "user", "content": [part]}]}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (processing(fps=[1.5, 1.5], device="cuda"), processing(fps=1.5)),
+        (processing(fps=[]), {}),
+        (processing(videos_kwargs={"num_frames": 4}), processing(num_frames=4)),
+        ({"preserve_thinking": True}, {"chat_template_kwargs": {"preserve_thinking": True}}),
+        (
+            {"thinking": {"type": "adaptive", "keep": "all"}},
+            {"chat_template_kwargs": {"preserve_thinking": True}},
+        ),
+        (showing(CLIP | {"fps": 2, "media_resolution": "default"}), showing(CLIP | {"fps": 2})),
+        (showing({"video_url": CLIP["video_url"]}), showing(CLIP)),
+    ],
+)
+def test_a_model_cards_spelling_is_read_as_ours(theirs, ours):
+    first, second = (read_request({"messages": HELLO} | one, ChatRequest, is_strict=True) for one in (theirs, ours))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        (processing(fps=[1, 2]), "each part its own fps"),
+        (processing(videos_kwargs={"size": {"longest_edge": 4096}}), "max_pixels"),
+        (showing(CLIP | {"media_resolution": "max"}), "media_resolution"),
+    ],
+)
+def test_a_media_option_that_we_lack_is_refused(http, fields, advice):
+    assert advice in chat(http, **fields).json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

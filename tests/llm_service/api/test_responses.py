@@ -111,6 +111,7 @@ def test_its_own_output_as_history_gives_the_prompt_of_the_same_chat(service, ht
     ("fields", "param", "words"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "keeps no responses"),
+        ({"extra_body": {"previous_input_messages": [{}]}}, "previous_input_messages", "keeps no responses"),
         ({"background": True}, "background", "keeps no responses"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type", "store set to false"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "runs no tools"),

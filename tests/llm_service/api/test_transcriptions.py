@@ -18,7 +18,8 @@ def transcribe(service, client, monkeypatch):
 
 
 def test_windows_are_joined_in_order_in_every_format(transcribe):
-    assert transcribe().text == transcribe(response_format="text").strip() == "One. Two."
+    neutral = {"temperature": "0.00", "repetition_penalty": 1.0}
+    assert transcribe(extra_body=neutral).text == transcribe(response_format="text").strip() == "One. Two."
     verbose = transcribe(response_format="verbose_json", language="en")
     first, second = verbose.segments
     assert (first.start, first.text, second.text, second.end) == (0, "One.", "Two.", verbose.duration)
@@ -39,6 +40,7 @@ def test_a_stream_has_an_event_for_each_window(transcribe):
     [
         ({"prompt": "Tromsø"}, "prompt"),
         ({"temperature": 0.5}, "temperature"),
+        ({"extra_body": {"repetition_penalty": 1.3}}, "repetition_penalty"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"language": "English"}, "language"),
