@@ -72,19 +72,26 @@ def excessive_bodies() -> Iterator[tuple[str, bytes, str]]:
 
 
 def timed(work: Callable[[], object]) -> str:
-    start = time.process_time()
+    start = cpu_seconds()
     work()
-    return f"{time.process_time() - start:.2f}"
+    return f"{cpu_seconds() - start:.2f}"
+
+
+def cpu_seconds() -> float:
+    """With that of the processes that draw PDFs."""
+    children = [child.cpu_times() for child in psutil.Process().children()]
+    return time.process_time() + sum(times.user + times.system for times in children)
 
 
 def peak_of(process: psutil.Process) -> Callable[[], str]:
-    """Tells by how many MiB the process's resident memory has at most exceeded what it is now."""
-    folder = Path(f"/proc/{process.pid}")
+    """Tells by how many MiB the resident memory of the process and its new children has at most risen."""
     before = process.memory_info().rss
-    (folder / "clear_refs").write_text("5")  # resets the high-water mark
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the high-water mark
+    earlier = set(process.children())
 
     def rise() -> str:
-        peak = int((folder / "status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        statuses = [Path(f"/proc/{one.pid}/status").read_text() for one in {process, *process.children()} - earlier]
+        peak = sum(int(status.partition("VmHWM:")[2].split()[0]) * 1024 for status in statuses)
         return f"{max(0, peak - before) / MIB:.0f}"
 
     return rise

@@ -6,7 +6,7 @@ from PIL import Image
 from processors.inputs import Pixels, Samples
 from processors.media.clip import Accelerator, ClipReader
 from processors.media.image import check_size, resize
-from processors.media.pages import draw_page
+from processors.media.pages import Pages
 from processors.media.recipes import Picture, Sound
 from processors.media.sound import load_track
 from processors.media.speech import read_window
@@ -22,6 +22,7 @@ class Loader:
 
     def __init__(self, limits: MediaLimits) -> None:
         self._limits = limits
+        self._pages = Pages(limits)
         self._canvases = Memo[Image.Image](
             max_items=8, max_bytes=128 << 20, weigh=lambda image: 4 * image.width * image.height
         )
@@ -57,10 +58,10 @@ class Loader:
             frames = self._read_frames(recipe, reader)
         elif recipe.tile:
             key = (name, recipe.page, recipe.alpha, recipe.resizes, recipe.resample, recipe.salt)
-            canvas = self._canvases.get(key, lambda: self._draw(recipe, source))
+            canvas = self._canvases.get(key, lambda: self._draw(recipe, name, source))
             frames = [np.asarray(resize(canvas.crop(recipe.tile), recipe.size, recipe.resample))]
         else:
-            frames = [np.asarray(self._draw(recipe, source))]
+            frames = [np.asarray(self._draw(recipe, name, source))]
         width, height = recipe.size
         return Pixels(np.stack(frames), height=height, width=width)
 
@@ -69,8 +70,8 @@ class Loader:
             return list(reader.read_arrays(recipe.frames, recipe.alpha))
         return [np.asarray(_resize(image, recipe)) for image in reader.read(recipe.frames, recipe.alpha)]
 
-    def _draw(self, recipe: Picture, source: bytes) -> Image.Image:
-        return _resize(draw_page(source, recipe.page, recipe.alpha, self._limits), recipe)
+    def _draw(self, recipe: Picture, name: bytes, source: bytes) -> Image.Image:
+        return _resize(self._pages.draw(name, source, recipe.page, recipe.alpha), recipe)
 
 
 def _resize(image: Image.Image, recipe: Picture) -> Image.Image:

@@ -34,6 +34,7 @@ class MediaLimits:
     ] = ()
     allowed_local_media_path: Annotated[str | None, "A folder whose files may be named by file: URLs."] = None
     max_document_pages: Annotated[int, "The most pages in a PDF or a TIFF."] = 500
+    max_page_seconds: Annotated[float, "The CPU time allowed for drawing one page of a PDF."] = 5.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

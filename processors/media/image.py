@@ -32,8 +32,9 @@ def probe_image(data: bytes, limits: MediaLimits) -> Size:
         return upright_size(image.size, _orientation(image))
 
 
-def decode_image(data: bytes, alpha: Alpha, limits: MediaLimits, page: int = 0) -> Image.Image:
-    with open_image(data, limits, page) as image:
+def decode_image(data: bytes, alpha: Alpha, limits: MediaLimits, directory: int = 0) -> Image.Image:
+    """`directory` is where a TIFF describes the page that is wanted, unless that is its first."""
+    with open_image(data, limits, directory) as image:
         orientation = _orientation(image)  # before loading, which can find metadata that the probe did not see
         try:
             image.load()
@@ -123,11 +124,9 @@ def to_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
 
 
 @contextmanager
-def open_image(data: bytes, limits: MediaLimits, page: int = 0) -> Iterator[Image.Image]:
+def open_image(data: bytes, limits: MediaLimits, directory: int = 0) -> Iterator[Image.Image]:
     try:
-        image = open_file(data)
-        if page:
-            image.seek(page)
+        image = open_file(data, directory)
         check_size(image.size, limits)
         # Pillow would take an orientation from XMP. Browsers do not, and editors leave a stale one there.
         image.info.pop("xmp", None)

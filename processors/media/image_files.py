@@ -22,15 +22,16 @@ NOT_AN_IMAGE = "The data is not a JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF 
 PNG = b"\x89PNG\r\n\x1a\n"
 SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP", re.DOTALL)
 MAX_PROFILE_BYTES = 32 << 20
+BIG_TIFF = 43  # the version that has 64-bit offsets
 TIFF_COLOURS = {0: "grey", 1: "grey", 2: "RGB", 3: "palette", 5: "CMYK", 6: "YCbCr", 8: "Lab"}
 TIFF_NUMBERS = {2: "signed", 3: "float"}
 
 
-def open_file(data: bytes) -> Image.Image:
+def open_file(data: bytes, directory: int = 0) -> Image.Image:
     if data.startswith(PNG):
         return _Png(io.BytesIO(data))
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = Image.open(_TiffFrom(data, directory) if directory else io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:
         raise MediaError(_explain(data)) from None
     # Pillow does not pass on an AVIF's colour codes. The picture's own come before those of any gain map.
@@ -89,6 +90,20 @@ class _Png(PngImagePlugin.PngImageFile):
         if isinstance(value, PngImagePlugin.PngStream):
             value = _Chunks(value.fp)  # type: ignore[arg-type]
         super().__setattr__(name, value)
+
+
+class _TiffFrom(io.BytesIO):
+    """A TIFF whose header leads to a later page. To seek that page, Pillow would read the tags of all before it."""
+
+    def __init__(self, data: bytes, directory: int) -> None:
+        super().__init__(data)
+        width = 8 if BIG_TIFF in data[2:4] else 4  # of the header's first half, and of the offset that is its second
+        self._header = data[:width] + directory.to_bytes(width, "little" if data.startswith(b"II") else "big")
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        header = self._header[self.tell() :]
+        data = super().read(size)
+        return header[: len(data)] + data[len(header) :]
 
 
 def _colour_codes(primaries: int, transfer: int) -> dict[str, int]:

@@ -7,7 +7,7 @@ from av.stream import Disposition
 from processors.media.container import NOT_MEDIA, open_container
 from processors.media.frames import split_frames
 from processors.media.image_files import NOT_AN_IMAGE, open_file
-from processors.media.pages import is_pdf
+from processors.media.pdf import is_pdf
 from processors.options import MediaLimits
 from protocol.units import MediaError, Modality
 

@@ -2,37 +2,63 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import count
-from math import ceil, sqrt
+from typing import cast
 
 import pypdfium2
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
 
 from processors.media.image import check_size, decode_image, open_image, probe_image
+from processors.media.pdf import fit_page, is_pdf, reading_pdf
+from processors.media.pdf_drawers import PdfDrawers
 from processors.media.recipes import Size
+from processors.memo import Memo
 from processors.options import Alpha, MediaLimits
 from protocol.units import MediaError
 
-PIXELS_PER_POINT = 2  # 144 dpi
-MOST_PIXELS = 4_000_000  # of a page: a poster, or a scan whose pixels were saved as points, is drawn less finely
 NOT_A_PAGE = 0b101  # TIFF's subfile types for a smaller copy and for a mask
 
-_pdfium = threading.Lock()  # PDFium allows one thread at a time, whatever the document
+_pdfium = threading.Lock()
 
 
-def is_pdf(data: bytes) -> bool:
-    start = data.find(b"%PDF-", 0, 1024)  # viewers look this far
-    return start == 0 or (start > 0 and data[:start].removeprefix(b"\xef\xbb\xbf").isascii())
+class Pages:
+    """Draws a page in a time that does not grow with its document. Thread-safe."""
+
+    def __init__(self, limits: MediaLimits) -> None:
+        self._limits = limits
+        self._drawers = PdfDrawers(limits.max_page_seconds)
+        self._directories = Memo[list[int]](max_items=256, max_bytes=1 << 20, weigh=len)  # of TIFFs, by page
+
+    def draw(self, name: bytes, data: bytes, index: int, alpha: Alpha) -> Image.Image:
+        """`name` is the file's."""
+        if is_pdf(data):
+            page = self._drawers.draw(name, data, index)
+            check_size(page.size, self._limits)
+            return page
+        if index == 0:
+            return decode_image(data, alpha, self._limits)
+        directories = self._directories.get(name, lambda: self._find_directories(data))
+        if index >= len(directories):
+            raise MediaError("The unit does not match its source.")
+        return decode_image(data, alpha, self._limits, directories[index])
+
+    def _find_directories(self, data: bytes) -> list[int]:
+        with open_image(data, self._limits) as image:
+            return [frame.tag_v2.offset for frame in _walk_tiff(image, self._limits)]
 
 
 def probe_pages(data: bytes, limits: MediaLimits) -> dict[int, Size]:
     """The upright size of each page, by its index in the file. Nothing is drawn."""
     if not is_pdf(data):
         return probe_image_pages(data, limits)
-    with _open_pdf(data) as document:
+    with _pdfium, reading_pdf(), closing(pypdfium2.PdfDocument(data)) as document:
         _check_count(len(document), limits)
-        return {index: _fit(document.get_page_size(index), limits)[0] for index in range(len(document))}
+        sizes = {index: fit_page(document, index)[0] for index in range(len(document))}
+    for size in sizes.values():
+        check_size(size, limits)
+    return sizes
 
 
 def probe_image_pages(data: bytes, limits: MediaLimits) -> dict[int, Size]:
@@ -40,48 +66,22 @@ def probe_image_pages(data: bytes, limits: MediaLimits) -> dict[int, Size]:
         return {0: probe_image(data, limits)}
     sizes = {}
     with open_image(data, limits) as image:
-        for index in count():
-            try:
-                image.seek(index)
-            except EOFError:
-                break
-            _check_count(index + 1, limits)
-            if index == 0 or not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & NOT_A_PAGE:  # type: ignore[attr-defined]
-                check_size(image.size, limits)
-                sizes[index] = image.size
+        for index, frame in enumerate(_walk_tiff(image, limits)):
+            if index == 0 or not frame.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & NOT_A_PAGE:
+                check_size(frame.size, limits)
+                sizes[index] = frame.size
     return sizes
 
 
-def draw_page(data: bytes, index: int, alpha: Alpha, limits: MediaLimits) -> Image.Image:
-    if not is_pdf(data):
-        return decode_image(data, alpha, limits, index)
-    with _open_pdf(data) as document:
-        document.init_forms()  # or filled-in fields stay blank
-        _, scale = _fit(document.get_page_size(index), limits)
-        with closing(document[index]) as page, closing(page.render(scale, rev_byteorder=True)) as bitmap:
-            return bitmap.to_pil().convert("RGB")
-
-
-@contextmanager
-def _open_pdf(data: bytes) -> Iterator[pypdfium2.PdfDocument]:
-    try:
-        with _pdfium, closing(pypdfium2.PdfDocument(data)) as document:
-            yield document
-    except pypdfium2.PdfiumError as error:
-        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
-            raise MediaError("The PDF is locked with a password. Send a copy without one.") from None
-        raise MediaError("The PDF is damaged or cut short, or has no pages.") from error
-
-
-def _fit(points: tuple[float, float], limits: MediaLimits) -> tuple[Size, float]:
-    """A PDF page's size in pixels, and its pixels for each point."""
-    width, height = points
-    if not (0 < width < 1e9 and 0 < height < 1e9):
-        raise MediaError("The PDF is damaged: a page has no size.")
-    scale = min(PIXELS_PER_POINT, sqrt(MOST_PIXELS / (width * height)))
-    size = (ceil(width * scale), ceil(height * scale))
-    check_size(size, limits)
-    return size, scale
+def _walk_tiff(image: Image.Image, limits: MediaLimits) -> Iterator[TiffImageFile]:
+    """The same image each time, at its next frame."""
+    for index in count():
+        try:
+            image.seek(index)
+        except EOFError:
+            return
+        _check_count(index + 1, limits)
+        yield cast(TiffImageFile, image)
 
 
 def _check_count(num_pages: int, limits: MediaLimits) -> None:
