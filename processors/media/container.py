@@ -26,6 +26,7 @@ START_CODE = re.compile(rb"\0\0\0?\x01(?!.ftyp|mdat)", re.DOTALL)
 LONGEST_BROADCAST_GAP = 10  # seconds: after a longer one, a broadcast stream has changed its clock
 PAUSE_BYTES = 8  # a packet this small marks a pause, which some decoders report as an error
 FEW_PACKETS = 8
+MARKED_WHEN_CUT = ("flv", "ivf", "w64")  # `endings` has the formats where that mark is missing or misleads
 
 
 @contextmanager
@@ -73,7 +74,17 @@ def is_broadcast(stream: Stream) -> bool:
 
 
 def read_packets(container: InputContainer, stream: Stream) -> Iterator[av.Packet]:
-    return (packet for packet in container.demux(stream) if packet.size)
+    """Raises at the end if FFmpeg found the file's last packet incomplete, unless it is a live recording."""
+    is_judged = container.format.name in MARKED_WHEN_CUT and bool(container.duration)
+    is_incomplete = False
+    for packet in container.demux() if is_judged else container.demux(stream):
+        if not packet.size:
+            continue
+        is_incomplete = is_judged and packet.is_corrupt
+        if not is_judged or packet.stream_index == stream.index:
+            yield packet
+    if is_incomplete:
+        raise MediaError(CUT_SHORT)
 
 
 def packet_contents(packet: av.Packet, data: bytes) -> memoryview:

@@ -1,6 +1,11 @@
 """Where a file says that it ends. FFmpeg plays whatever is there, so half an upload, or half of two files, would pass.
 
 The lengths come from FFmpeg's index where it has one, and from the header elsewhere. Live recordings state none.
+Each format here is one for which FFmpeg's own signs fail:
+
+- It marks no packet of a cut Ogg, MP3, GIF, Matroska or AIFF, nor of an MP4 or AVI that is cut between two packets.
+- It marks the last packet of a whole WAV that was written to a pipe, as it does that of a cut one.
+- Its duration may be a guess from an MP3's first frame, or a Matroska header's wrong claim.
 """
 
 import io
@@ -15,6 +20,8 @@ SLACK = 64  # bytes: some programs count their own header into the length
 PLACEHOLDER = 10**9  # a program that streams a file cannot know its length, and states at least this
 # Apart, and each starting with fixed bytes, they are searched for several times faster than as one pattern.
 OPENINGS = (rb"ftyp(?<=\0\0\0.ftyp)", rb"RIFF....(WAVE|AVI )", rb"FORM....AIF", rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86")
+SIGNED = (b"RF64", b"riff", b"caff", b"FLV", b"\x30\x26\xb2\x75")  # RF64, Wave64, CAF, FLV and ASF begin so
+SIGNATURE_BYTES = 12  # which are alike in all files that one program writes in such a format
 TAGS = (b"ID3", b"TAG", b"APETAGEX")
 
 
@@ -38,6 +45,8 @@ def is_joined(data: bytes, container: InputContainer) -> bool:
     """Whether another file follows, which FFmpeg would leave out."""
     if container.format.name == "gif":
         return b"\0;GIF89a" in data
+    if data.startswith(SIGNED):
+        return data.find(data[:SIGNATURE_BYTES], 1) > 0
     end = _stated_end(data, container)
     return any(re.compile(opening, re.DOTALL).search(data, end) for opening in OPENINGS)
 
@@ -68,6 +77,8 @@ def _stated_end(data: bytes, container: InputContainer) -> int:
     if demuxer == "wav" and indexes and data.startswith(b"data", indexes[0][0].pos - 8):
         start = indexes[0][0].pos  # the samples' own length counts, whatever the outer one says
     length = int.from_bytes(data[start - 4 : start], "little" if data.startswith(b"RIFF") else "big")
+    if data.startswith(b"RF64"):
+        length = int.from_bytes(data[28:36], "little")
     if length == 0 or length >= max(PLACEHOLDER, 2 * len(data)) or len(data) < start + length <= len(data) + SLACK:
         return len(data)
     return start + length
