@@ -186,18 +186,23 @@ class Splitter:
         form = self._form
         assert self._offer
         cursor.taken.clear()
-        call = OpenCall()
-        is_call = False
-        if (yield from form.parse(cursor, self._offer, call)) and call.name in self._offer.functions:
-            following = yield from cursor.peek(form.end, form.doubtful_head, STOP)
-            is_call = following == form.end or bool(following and self._num_calls_before_prose is None)
-        if not is_call:
+        has_prose = self._num_calls_before_prose is not None
+        calls: list[OpenCall] = []
+        while True:
+            calls.append(OpenCall())
+            following = ""
+            if (yield from form.parse(cursor, self._offer, calls[-1])) and calls[-1].name in self._offer.functions:
+                following = yield from cursor.peek(form.end, form.doubtful_head, STOP)
+            if not has_prose or following != form.doubtful_head:  # else one closing tag may vouch for several
+                break
+        if following != form.end and (has_prose or not following):
             return self._write_content("".join(cursor.taken).replace(BREAK, ""))
-        self._call = call
-        self._end_call()
-        if self._offer.single:
-            self.stage = "done"
-            return
+        for call in calls:
+            self._call = call
+            self._end_call()
+            if self._offer.single:
+                self.stage = "done"
+                return
         yield from cursor.skip(form.end)
         yield from cursor.skip_newlines()
 

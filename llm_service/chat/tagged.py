@@ -50,10 +50,11 @@ class _Tagged(CallFormat):
         self._function_start, _, self._name_end = self.function.partition("{}")
         self._parameter_start = self.parameter.partition("{}")[0]
         self.heads = (self._function_start,)
+        self._call_endings = (self.call_end, self.end, self._function_start, STOP)  # as it may lack its own tag
 
     def parse(self, cursor: Cursor, offer: Offer, call: OpenCall) -> Waiting[bool]:
         name = yield from self._read_name(cursor, self._function_start)
-        if not name or not (yield from cursor.peek(self._parameter_start, self.call_end, self.end)):
+        if not name or not (yield from cursor.peek(self._parameter_start, *self._call_endings)):
             return False
         call.name = name
         call.pieces.append("{")
@@ -68,7 +69,7 @@ class _Tagged(CallFormat):
             value = _Value(call, parameters, key, guided=offer.guided, padding=self.padding)
             if not (yield from self._read_value(cursor, value, list(awaited.values()), offer.guided)):
                 return False
-        if not (yield from cursor.peek(self.call_end, self.end, self._function_start, STOP)):
+        if not (yield from cursor.peek(*self._call_endings)):
             return False
         yield from cursor.skip(self.call_end)
         call.pieces.append("}")
@@ -90,7 +91,7 @@ class _Tagged(CallFormat):
         tags = (END,) if guided else (END, self._parameter_start, self.call_end, self.end)
         while tag := (yield from cursor.pass_until(tags, value.add)):
             if tag == END:
-                if (yield from cursor.peek(self._parameter_start, self.call_end, self.end, STOP, after=END)):
+                if (yield from cursor.peek(self._parameter_start, *self._call_endings, after=END)):
                     cursor.take_tag(END)
                     value.close(self.padding)
                     return True

@@ -66,6 +66,18 @@ def test_any_one_tag_may_be_missing(family, tag, stream):
         assert split(family, f"Hm.</think>{call}", stream) == ("Hm.", "", [("weather", ARGUMENTS)])
 
 
+@pytest.mark.parametrize(("family", "tag"), [(family, tag) for family, tags in TAGS.items() for tag in tags])
+def test_any_one_tag_may_be_missing_from_two_calls_after_prose(family, tag, stream):
+    begin, *_, end = TAGS[family]
+    both = f"{CALLS[family]}\n{CALLS[family]}"
+    if family in ("kimi", "minimax_m1", "minimax_m2"):  # which have them in one section
+        both = both.replace(f"{end}\n{begin}", "")
+    pieces = both.split(tag)
+    for place in range(1, len(pieces)):
+        calls = tag.join(pieces[:place]) + tag.join(pieces[place:])
+        assert split(family, f"Hm.</think>Wait.\n{calls}", stream) == ("Hm.", "Wait.", [("weather", ARGUMENTS)] * 2)
+
+
 @pytest.mark.parametrize("family", sorted(CALLS.keys() - {"kimi"}))
 def test_a_mention_and_a_draft_that_was_dropped_stay_reasoning(family, stream):
     for reasoning in (f"No {TAGS[family][0]} is needed.", f"Maybe {CALLS[family]} but no."):
