@@ -1,7 +1,8 @@
 """A request's media parts: fetched, planned and, for a model that cannot hear, transcribed."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,7 @@ from protocol.units import MediaError, Modality
 T = TypeVar("T")
 File = bytes | StoredFile
 
+_THREADS_A_REQUEST = 2
 _FRAMES_AT_ONCE = 16  # downloads, so that one video leaves connections for other requests
 
 
@@ -74,12 +76,10 @@ class Media:
             files = await together(_about(part.name, self._get(part, body.cache_salt, allowance)) for part in parts)
         with timed(tally, "plan"):
             if unknown := [(part, file) for part, file in zip(parts, files, strict=True) if part.kind is None]:
-                await together(_about(part.name, self._identify(part, file)) for part, file in unknown)
+                await self._in_turns(self._identify, unknown)
                 self._check(parts)
-            plans = await together(
-                _about(part.name, on(self._threads, self._plan_part, part, file, body, allowance))
-                for part, file in zip(parts, files, strict=True)
-            )
+            plan_part = partial(self._plan_part, body=body, allowance=allowance)
+            plans = await self._in_turns(plan_part, zip(parts, files, strict=True))
         layouts = []
         spoken = []
         for part, plan in zip(parts, plans, strict=True):
@@ -163,9 +163,19 @@ class Media:
             frames += await together(self._fetcher.fetch(url, allowance) for url in urls[start:][:_FRAMES_AT_ONCE])
         return await on(self._threads, join_frames, frames)
 
-    async def _identify(self, part: _Part, file: File) -> None:
+    async def _in_turns(self, work: Callable[[_Part, File], T], parts: Iterable[tuple[_Part, File]]) -> list[T]:
+        """On a few of the threads, so that one request's many videos leave the others free."""
+        turns = asyncio.Semaphore(_THREADS_A_REQUEST)
+
+        async def in_turn(part: _Part, file: File) -> T:
+            async with turns:
+                return await _about(part.name, on(self._threads, work, part, file))
+
+        return await together(in_turn(part, file) for part, file in parts)
+
+    def _identify(self, part: _Part, file: File) -> None:
         """Makes a file part one of its kind, so that the template writes the right marker."""
-        part.kind = await on(self._threads, self._kind_of, file)
+        part.kind = self._kind_of(file)
         part.fields["type"] = f"{_modality_of(part.kind)}_url"
 
     def _plan_part(self, part: _Part, file: File, body: ChatRequest, allowance: Allowance) -> Layout | list[Work]:

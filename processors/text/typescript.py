@@ -42,8 +42,7 @@ class _Function:
         if isinstance(schema, bool) or schema == {}:
             return "null" if schema is False else "any"
         if "$ref" in schema:
-            self._recursive |= schema["$ref"] == "#"
-            return {"#": "parameters", **{f"#/$defs/{name}": name for name in self._definitions}}[schema["$ref"]]
+            return self._name_of(schema["$ref"])
         if "anyOf" in schema:
             return " | ".join(self._type(option, indent) for option in schema["anyOf"])
         if "enum" in schema:
@@ -60,6 +59,15 @@ class _Function:
                 return f"Array<\n{notes}{inner}{self._type(item, inner)}\n{indent}>"
             return f"Array<{self._type(item, indent)}>"
         return "number" if kind == "integer" else kind
+
+    def _name_of(self, reference: str) -> str:
+        if reference == "#":
+            self._recursive = True
+            return "parameters"
+        name = reference.removeprefix("#/$defs/")
+        if name == reference or name not in self._definitions:
+            raise LookupError(reference)
+        return name
 
     def _object(self, schema: Schema, indent: str) -> str:
         self._definitions |= schema.get("$defs") or {}

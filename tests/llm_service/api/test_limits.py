@@ -19,9 +19,10 @@ from llm_service.api.scores import Scores
 from llm_service.chat import generation, grammar_trial, trials
 from llm_service.front.admission import Admission
 from protocol.generation import Logprob, Output, Progress
+from protocol.units import MediaError
 from tests import heavy_requests as heavy
 from tests import servers
-from tests.llm_service.api.scripted import HANG, ScriptedService, chat, serving
+from tests.llm_service.api.scripted import HANG, ScriptedService, chat, image, inline, saying, serving
 from tests.paths import MIMO_CHECKPOINT
 
 CONTEXT = 1 << 20
@@ -163,6 +164,28 @@ def test_slow_schemas_hold_up_no_plain_chat_and_no_known_schema(service, http, m
         assert not any(one.done() for one in slow)
         may_finish.set()
     assert all(one.result().is_success for one in slow)
+
+
+def test_many_slow_videos_hold_up_no_other_request_s_media(monkeypatch):
+    service = ScriptedService()
+    service.say("")
+    has_begun = threading.Semaphore(0)
+    may_finish = threading.Event()
+
+    def lay_out_video(*_):
+        has_begun.release()
+        may_finish.wait(60)
+        raise MediaError("It was slow.")
+
+    monkeypatch.setattr(service.processor, "_lay_out_video", lay_out_video)
+    videos = [{"type": "video_url", "video_url": f"data:;base64,{number:04}"} for number in range(32)]
+    with serving(service, ApiOptions()) as http, ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(chat, http, messages=saying(*videos))
+        assert has_begun.acquire(timeout=60)
+        assert chat(http, messages=saying(image(f"data:;base64,{inline('one_pixel.png')}"))).is_success
+        assert not slow.done()
+        may_finish.set()
+        assert "It was slow" in slow.result().text
 
 
 def test_a_trial_goes_on_where_a_memory_limit_cannot_be_set():
