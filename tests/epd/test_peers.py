@@ -51,6 +51,7 @@ def changed(command):
         ("--tp 4 --moe-a2a-backend deepep --enable-two-batch-overlap --ep-num-redundant-experts 4", {"tp": 4, "ep": 4}),
         ("-dp 4 -ep --all2all-backend naive", {"tp": 4, "ep": 4, "dp_attention": True}),
         ("--tp 4 --ep 4 --dp-attention --all2all-backend all_to_all", WIDE),
+        ("--quantization experts_int8", {}),
         ("--quantization awq_marlin --load-format bitsandbytes", {}),
         ("--max-model-len 32K --max-running-requests 1.5k", {"max_model_len": 32768, "max_num_seqs": 1500}),
         ("--max-model-len auto --chunked-prefill-size -1 --page-size 1 --quantization fp8", {}),
