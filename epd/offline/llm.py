@@ -83,7 +83,10 @@ class LLM:
 
 
 def _encode(body: Mapping[str, Any]) -> bytes:
-    return msgspec.json.encode(without_streaming(body))
+    """As in OpenAI's client, `extra_body` holds more fields."""
+    fields = dict(body)
+    fields |= fields.pop("extra_body", None) or {}
+    return msgspec.json.encode(without_streaming(fields))
 
 
 class _Parser(argparse.ArgumentParser):

@@ -32,6 +32,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "stop_regex": ([],),
     "logits_processors": ([],),
     "custom_params": ({},),
+    "sampling_params": ({},),  # their offline engines take the sampling fields inside this
     "vllm_xargs": ({},),
     "return_hidden_states": (False,),
     "return_routed_experts": (False,),

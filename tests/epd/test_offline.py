@@ -57,7 +57,7 @@ def test_python_gets_the_goldens_with_no_port_open():
         assert len(processes) >= 3
         assert [link for process in processes for link in process.net_connections("tcp")] == []
 
-        cases[0].check(ChatCompletion.model_validate(llm.chat(**body(cases[0]))))
+        cases[0].check(ChatCompletion.model_validate(llm.chat(**cases[0].request(ignore_eos=True))))
         *replies, refused = llm.batch([*map(body, cases), {"messages": []}])
         for case, reply in zip(cases, replies, strict=True):
             case.check(ChatCompletion.model_validate(reply))

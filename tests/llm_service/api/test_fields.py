@@ -107,6 +107,7 @@ def test_a_media_option_that_we_lack_is_refused(http, fields, advice):
         {"logits_processors": ["a.b"]},
         {"custom_logit_processor": "a"},
         {"lora_path": "a"},
+        {"sampling_params": {"temperature": 0}},
         {"session_params": {"id": "a"}},
         {"stop_regex": "a"},
         {"chat_template": "a"},
