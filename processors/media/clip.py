@@ -8,6 +8,7 @@ import av
 import msgspec
 import numpy as np
 from av.codec.hwaccel import HWAccel
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
 
@@ -41,6 +42,7 @@ class Track(msgspec.Struct, frozen=True, array_like=True):
     transfer: int
     pixel_format: str
     bits_per_pixel: int
+    palette: bytes = b""  # which AVI and MOV keep outside the packets
 
 
 class Run(msgspec.Struct, array_like=True):
@@ -202,7 +204,12 @@ def _feed(decoder: av.VideoCodecContext, track: Track, run: Run) -> Iterator[av.
             if time not in wanted and _is_disposable(data, track.extradata):
                 continue  # the decoder would skip it too, but each call gives up the GIL and must win it back
             decoder.skip_frame = "DEFAULT" if time in wanted else "NONREF"
-        yield make_packet(data, time)
+        packet = make_packet(data, time)
+        if track.palette:
+            palette = PacketSideData(packet_sidedata_type_from_literal("palette"), len(track.palette))
+            palette.update(track.palette)
+            packet.set_sidedata(palette)
+        yield packet
 
 
 def _is_disposable(packet: memoryview, extradata: bytes) -> bool:

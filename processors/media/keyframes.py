@@ -5,11 +5,14 @@ import re
 import av
 
 MOST_UNITS = 64  # that are looked at in a packet
+EMPTY_FRAME_BYTES = 19  # at most, in MPEG-4
 
 
 def is_false_start(keyframe: av.Packet, decoder: av.VideoCodecContext) -> bool:
     if decoder.name == "gif":  # its frames are drawn over one another
         return True
+    if decoder.name == "mpeg4":  # Xvid and DivX pack two frames in one packet, and follow it with an empty frame
+        return keyframe.size <= EMPTY_FRAME_BYTES
     if decoder.name not in ("h264", "hevc"):
         return False
     data = memoryview(keyframe)

@@ -109,6 +109,7 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
         keyframes: list[int] = []
         shown: dict[int, Frame] = {}
         track = None
+        palette = b""
         end = (-math.inf, 0)  # the last frame's timestamp and duration
         for time, packet in _timed_packets(container, stream):
             if packet.is_keyframe and not (keyframes and is_false_start(packet, stream.codec_context)):
@@ -116,8 +117,10 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
             if not keyframes:
                 continue
             packets.append((time, packet_contents(packet, data)))
+            if track is None and packet.has_sidedata("palette"):
+                palette = bytes(packet.get_sidedata("palette"))
             if track is None and (decoded := player.decode(packet)):
-                track = _describe(stream, decoded[0], limits)
+                track = _describe(stream, decoded[0], palette, limits)
             # In an open group of pictures, a frame shown before its keyframe also needs the group before.
             first = next((key for key in keyframes[:-3:-1] if packets[key][0] <= time), None)
             if first is not None and not packet.is_discard:  # an edit list marks the frames that it hides
@@ -126,7 +129,7 @@ def probe_video(data: bytes, limits: MediaLimits) -> Video:
                 _check_length((time - next(iter(shown))) * tick, limits)
             _check_length(len(packets) / MAX_RATE - 1, limits)
         if track is None and packets and (decoded := player.decode(None)):
-            track = _describe(stream, decoded[0], limits)
+            track = _describe(stream, decoded[0], palette, limits)
         if track is None or not shown or not tick:
             raise MediaError("The video has no frames that can be shown.")
         stated_rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
@@ -218,7 +221,7 @@ def _main_stream(container: InputContainer, limits: MediaLimits) -> av.VideoStre
     return stream
 
 
-def _describe(stream: av.VideoStream, frame: av.VideoFrame, limits: MediaLimits) -> Track:
+def _describe(stream: av.VideoStream, frame: av.VideoFrame, palette: bytes, limits: MediaLimits) -> Track:
     orientation = 1
     if (side_data := frame.side_data.get("DISPLAYMATRIX")) is not None:
         corner = np.frombuffer(bytes(side_data), np.int32)[[0, 1, 3, 4]].astype(float)
@@ -241,6 +244,7 @@ def _describe(stream: av.VideoStream, frame: av.VideoFrame, limits: MediaLimits)
         transfer=decoder.color_trc,
         pixel_format=frame.format.name,
         bits_per_pixel=decoder.bits_per_coded_sample,
+        palette=palette,
     )
 
 

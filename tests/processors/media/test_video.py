@@ -11,6 +11,7 @@ from processors.media.clip import ClipReader
 from processors.media.video import probe_video
 from processors.options import MediaLimits
 from protocol.units import MediaError
+from tests.paths import DATA
 from tests.processors.media.files import decode_plainly, make_video, repeat
 
 LIMITS = MediaLimits()
@@ -39,6 +40,7 @@ KINDS = {
     "v210": ("mov", "v210", {}, 6, 10, "yuv422p10le"),
     "HuffYUV": ("avi", "huffyuv", {}, 6, 10, "yuv422p"),
     "QuickTime Animation": ("mov", "qtrle", {}, 20, 10, "rgb24"),
+    "a palette in MOV": ("mov", "qtrle", {}, 20, 10, "gray"),
     "odd sides": ("webm", "libvpx", {"g": "4"}, 8, 10, "yuv420p", None, None, (67, 35)),
     "GIF": ("gif", "gif", {}, 20, 10, "rgb8"),
 }
@@ -57,6 +59,15 @@ def test_each_frame_alone_equals_a_plain_decode(kind):
     assert (len(video.frames), video.rate) == (len(expected), 10)
     for index, (_, pixels) in enumerate(expected):
         np.testing.assert_array_equal(read(video, [[index]])[0][0], pixels)
+
+
+def test_decoding_never_starts_at_the_empty_frame_that_follows_a_packed_one():
+    data = (DATA / "xvid/packed.avi").read_bytes()
+    video = probe_video(data, LIMITS)
+    expected = [pixels for _, pixels in decode_plainly(data)]
+    for index in range(len(expected)):
+        frame = read(video, [[index]])[0][0]
+        assert any(np.array_equal(frame, pixels) for pixels in expected[max(0, index - 1) : index + 2])
 
 
 @pytest.mark.parametrize("format", ["mp4", "mpegts"])
