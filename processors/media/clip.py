@@ -206,7 +206,7 @@ def _feed(decoder: av.VideoCodecContext, track: Track, run: Run) -> Iterator[av.
             decoder.skip_frame = "DEFAULT" if time in wanted else "NONREF"
         packet = make_packet(data, time)
         if track.palette:
-            palette = PacketSideData(packet_sidedata_type_from_literal("palette"), len(track.palette))
+            palette = PacketSideData(packet_sidedata_type_from_literal("palette"), len(track.palette))  # type: ignore[call-arg]
             palette.update(track.palette)
             packet.set_sidedata(palette)
         yield packet
