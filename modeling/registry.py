@@ -109,6 +109,13 @@ FAMILIES = {
         "modeling.loading.qwen_dialects",
         markup=_QWEN3_5,
     ),
+    "Qwen3_5ForCausalLM": Family(
+        "qwen3_5",
+        "llm_service.models.qwen3_5:Qwen35Decoder",
+        _TEXT_ONLY,
+        dialects="modeling.loading.qwen_dialects",
+        markup=_QWEN3_5,
+    ),
     "MiMoV2FlashForCausalLM": Family("mimo", "llm_service.models.mimo:MimoDecoder", _TEXT_ONLY, markup=_MIMO),
     "MiniMaxM2ForCausalLM": Family(
         "minimax_m2", "llm_service.models.minimax_m2:MiniMaxM2Decoder", _TEXT_ONLY, markup=_MINIMAX_M2
@@ -118,6 +125,7 @@ FAMILIES = {
 }
 FAMILIES["Qwen3VLMoeForConditionalGeneration"] = FAMILIES["Qwen3VLForConditionalGeneration"]
 FAMILIES["Qwen3_5MoeForConditionalGeneration"] = FAMILIES["Qwen3_5ForConditionalGeneration"]
+FAMILIES["Qwen3_5MoeForCausalLM"] = FAMILIES["Qwen3_5ForCausalLM"]
 # transformers' own names for the same models
 FAMILIES["Kimi_K25ForConditionalGeneration"] = FAMILIES["KimiK25ForConditionalGeneration"]
 FAMILIES["MiniMaxForCausalLM"] = FAMILIES["MiniMaxText01ForCausalLM"]

@@ -123,7 +123,7 @@ class Qwen3VlDecoder(QwenDecoder):
     owns = r"(?!(model\.visual|mtp)\.)"
 
     def __init__(self, weights: Weights, config: Config, shard: Shard) -> None:
-        self.num_deepstack_levels = len(config["vision_config"].get("deepstack_visual_indexes") or ())
+        self.num_deepstack_levels = len(config.get("vision_config", {}).get("deepstack_visual_indexes") or ())
         super().__init__(weights, config, shard)
 
     def locate(self, weights: Weights) -> tuple[Weights, Weights, Weights]:

@@ -12,16 +12,36 @@ from modeling.loading.checkpoint import Checkpoint, Config
 
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 _PIECES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_BODY = r"^model\.(language_model\.)*"  # text-only models have none of these, and some releases of transformers three
+_EXPERT_LAST = re.compile(r"\.experts\.(\w+_proj)\.(\d+)\.")  # ModelOpt numbers each projection's experts
+# transformers 4.49 saves only the values that differ from these. Fine-tunes and AWQ releases date from it.
+_QWEN2_5_VISION = {
+    "depth": 32,
+    "hidden_size": 3584,
+    "intermediate_size": 3420,
+    "out_hidden_size": 3584,
+    "num_heads": 16,
+    "patch_size": 14,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "tokens_per_second": 4,
+    "window_size": 112,
+    "fullatt_block_indexes": [7, 15, 23, 31],
+}
 
 
 def translate_config(config: Config) -> Config:
-    """Always with a `text_config`, which the publisher's Qwen2.5-VL lacks."""
-    text = config.get("text_config") or {key: value for key, value in config.items() if key != "vision_config"}
-    if _is_qwen2_5(config):
-        text = {key: value for key, value in text.items() if key != "attention_bias"}  # MiMo-VL's; it always has one
+    """Always with a `text_config`, which the publisher's Qwen2.5-VL and text-only models lack."""
+    text = config.get("text_config", {})
+    if "hidden_size" not in text:  # it is absent, or holds only --hf-overrides
+        text = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")} | text
     if "num_local_experts" in text:  # transformers 5's name
         text = {"num_experts": text["num_local_experts"]} | text
     tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
+    if _is_qwen2_5(config):
+        text = {key: value for key, value in text.items() if key != "attention_bias"}  # MiMo-VL's; it always has one
+        tied = tied or text.get("tie_word_embeddings", False)  # as transformers reads it
+        config = config | {"vision_config": _QWEN2_5_VISION | config.get("vision_config", {})}
     return config | {"text_config": text, "tie_word_embeddings": tied}
 
 
@@ -37,19 +57,20 @@ def translate_tensors(names: Collection[str], config: Config) -> dict[str, Any]:
     """Each name that the models ask for, with the stored tensors that it is made from, and how."""
     views: dict[str, Any] = {}
     text = config["text_config"]
+    body, tower = ("model.", "visual.") if _is_qwen2_5(config) else ("model.language_model.", "model.visual.")
     for stored in names:
-        if stack := _STACK.fullmatch(stored):
+        name = re.sub(_BODY, body, stored).replace(f"{body}visual.", tower)
+        name = _EXPERT_LAST.sub(r".experts.\2.\1.", name)
+        if stack := _STACK.fullmatch(name):
             experts, kind, scale = stack.groups("")
-            sources = stored, f"{experts}.gate_up_proj", f"{experts}.down_proj"
-            for expert in range(text["num_experts"]):
+            owner = stored.rpartition(".")[0]
+            sources = stored, f"{owner}.gate_up_proj", f"{owner}.down_proj"
+            for expert in range(text.get("num_experts", 0)):
                 for index, piece in enumerate(_PIECES[kind]):
                     cut = partial(_cut, text["hidden_size"], expert, index, len(_PIECES[kind]))
                     views[f"{experts}.{expert}.{piece}.weight{scale}"] = sources, cut
-        elif _is_qwen2_5(config):  # transformers has since moved its parts to where the later families keep them
-            name = stored.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
-            views[name] = (stored,), None
         else:
-            views[stored] = (stored,), None
+            views[name] = (stored,), None
     return views
 
 

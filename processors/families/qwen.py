@@ -17,6 +17,7 @@ from protocol.units import MediaError, Modality, Unit
 
 OPENING = "<|vision_start|>"
 CLOSING = "<|vision_end|>"
+_TOWER_TENSORS = r"(model\.(language_model\.)*)?visual\."
 _MAX_ASPECT_RATIO = 200
 _SAMPLING = {"fps": 2, "min_frames": 4, "max_frames": 768}  # where the checkpoint does not say
 _MAX_VIDEO_TOKENS = 115_200  # Qwen2.5-VL's files bound only a frame; this is the publisher's bound on a clip
@@ -42,7 +43,7 @@ class QwenProcessor(Processor):
             "image": f"{OPENING}<|image_pad|>{CLOSING}",
             "video": f"{OPENING}<|video_pad|>{CLOSING}",
         }
-        super().__init__(checkpoint, dtype, limits, markers, [self._image, video], {"": r"(model\.)?visual\."})
+        super().__init__(checkpoint, dtype, limits, markers, [self._image, video], {"": _TOWER_TENSORS})
 
     def _plan_still(self, size: Size, name: bytes, options: MediaOptions) -> Iterator[Piece]:
         least, most = self._areas(*self._image_areas, options)

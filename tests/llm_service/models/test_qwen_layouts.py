@@ -2,21 +2,27 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 from transformers import Qwen2VLImageProcessorPil
 
 from encoder_service.towers.base import load_towers
 from modeling.loading.checkpoint import Checkpoint
 from modeling.options import ModelOptions
+from processors.base import load_processor
 from processors.inputs import Pixels
+from processors.options import MediaLimits
 from protocol.errors import SetupError
 from protocol.generation import Sampling, Span, Submit
 from tests.llm_service import engines
 from tests.llm_service.models.made import FP8, Made, _quantise, prompt_of
 from tests.llm_service.models.made_qwen import ARCHITECTURES, TOKENS, matrices_of, random_model, rope, save, stacked
+
+SETTINGS = {"image_mean": [0.4] * 3, "image_std": [0.3] * 3, "min_pixels": 64, "max_pixels": 1 << 16}
 
 
 def check(made, device):
@@ -30,6 +36,58 @@ def test_as_transformers_saves_it(architecture, tmp_path, device):
     model = random_model(architecture)
     model.save_pretrained(tmp_path, save_original_format=architecture != "Qwen2_5_VL")
     check(Made(tmp_path, model), device)
+
+
+@pytest.mark.parametrize("architecture", ["Qwen3_5", "Qwen3_5Moe"])
+def test_a_text_only_model(architecture, tmp_path, device):
+    whole = random_model(architecture)
+    model = getattr(transformers, f"{architecture}ForCausalLM")(whole.config.text_config).eval()
+    model.model = whole.model.language_model
+    model.lm_head = whole.lm_head
+    model.save_pretrained(tmp_path)
+    check(Made(tmp_path, model), device)
+    assert not load_processor(Checkpoint(ModelOptions(str(tmp_path))), "float32", MediaLimits()).markers
+
+
+def test_experts_numbered_as_modelopt_does(tmp_path, device):
+    model = random_model("Qwen3VLMoe")
+    tensors = {re.sub(r"experts\.(\d)\.(\w+)", r"experts.\2.\1", name): x for name, x in matrices_of(model)}
+    check(save(model, tmp_path, tensors), device)
+
+
+def test_the_prefixes_that_some_releases_of_transformers_repeat(tmp_path, device):
+    model = random_model("Qwen3_5Moe")
+    tensors = {}
+    for name, tensor in stacked(dict(matrices_of(model)), transposed=False).items():
+        name = name.replace("language_model.", 3 * "language_model.")
+        tensors[name.replace("model.visual.", "model.language_model.visual.")] = tensor
+    check(save(model, tmp_path, tensors), device)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(SETTINGS))
+    checkpoint = Checkpoint(ModelOptions(str(tmp_path)))
+    assert load_towers(checkpoint, device, torch.float32)
+
+    before = load_processor(checkpoint, "float32", MediaLimits()).fingerprint
+    tensors["model.language_model.visual.merger.norm.bias"].add_(1)
+    save(model, tmp_path, tensors)
+    assert load_processor(checkpoint, "float32", MediaLimits()).fingerprint != before
+
+
+def test_a_tower_whose_config_leaves_out_the_defaults(tmp_path):
+    """transformers 4.49 saved Qwen2.5-VL so."""
+    config = {"architectures": ["Qwen2_5_VLForConditionalGeneration"], "vision_config": {"hidden_size": 1280}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(SETTINGS))
+    checkpoint = Checkpoint(ModelOptions(str(tmp_path)))
+    assert load_towers(checkpoint, torch.device("meta"), torch.float32)
+    expected = json.loads(transformers.Qwen2_5_VLConfig(**config).to_json_string(use_diff=False))["vision_config"]
+    assert checkpoint.config["vision_config"].items() <= expected.items()
+
+
+def test_overrides_under_text_config_reach_a_flat_config(tmp_path):
+    config = {"architectures": ["Qwen2_5_VLForConditionalGeneration"], "hidden_size": 64, "rope_theta": 10}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    text = Checkpoint(ModelOptions(str(tmp_path), hf_overrides='{"text_config": {"rope_theta": 20}}')).config
+    assert text["text_config"].items() >= {"hidden_size": 64, "rope_theta": 20}.items()
 
 
 @pytest.mark.parametrize("width", [64, 96, 128], ids=["square gate_up", "oblong", "square down"])
@@ -57,10 +115,9 @@ def test_an_image(architecture, tmp_path, device):
     model = random_model(architecture)
     save(model, tmp_path, stacked(dict(matrices_of(model)), transposed="VL" in architecture))
     patch = model.config.vision_config.patch_size
-    settings = {"image_mean": [0.4] * 3, "image_std": [0.3] * 3, "min_pixels": 64, "max_pixels": 1 << 16}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(SETTINGS))
     picture = torch.randint(256, (6 * patch, 10 * patch, 3), dtype=torch.uint8)
-    patches = Qwen2VLImageProcessorPil(**settings, patch_size=patch)(
+    patches = Qwen2VLImageProcessorPil(**SETTINGS, patch_size=patch)(
         Image.fromarray(picture.numpy()), return_tensors="pt"
     )
     image = [TOKENS["vision_start_token_id"], *[TOKENS["image_token_id"]] * 15, TOKENS["vision_end_token_id"]]
@@ -84,6 +141,9 @@ def test_a_tied_head(architecture, tmp_path, device):
     model.lm_head.weight = model.get_input_embeddings().weight
     tensors = {name: tensor for name, tensor in matrices_of(model) if name != "lm_head.weight"}
     check(save(model, tmp_path, tensors, tie_word_embeddings=True), device)
+    if architecture == "Qwen2_5_VL":  # transformers 4 says so only for the language model
+        model.config.text_config.tie_word_embeddings = True
+        check(save(model, tmp_path, tensors, tie_word_embeddings=False), device)
 
 
 @torch.inference_mode()
