@@ -26,6 +26,8 @@ Config = dict[str, Any]
 _NUMERIC = re.compile(
     r"(_eps|_epsilon|_factor|_theta|_mean|_std|_pixels|head_dim|hidden_size|intermediate_size)$|^num_.*(heads|layers)$"
 )
+_POSITIVE = re.compile(r"(num_\w*heads|_theta|patch_size|merge_size)$|^(hidden_size|max_pixels|longest_edge)$")
+_SECTIONS = ("text_config", "vision_config", "audio_config", "rope_parameters", "rope_scaling")
 
 
 class Checkpoint:
@@ -51,7 +53,7 @@ class Checkpoint:
             self._revision = path.parent.name
             self._has_cached_weights = any(path.parent.glob("*.safetensors"))
         overrides = _numbers(_parse(options.hf_overrides or "{}", "--hf-overrides"))
-        _check_numbers(overrides, "--hf-overrides")
+        _check_values(overrides, "--hf-overrides")
         self.config: Config = _without_nulls(_merge(self.json("config.json"), overrides))
         if "quantization_config" not in self.config:
             self.config |= self._modelopt_config()
@@ -142,7 +144,7 @@ class Checkpoint:
         found = {} if path is None else _parse(path.read_bytes(), f"{name} of {self.name}")
         if name.endswith("config.json") and name != "tokenizer_config.json":
             found = _numbers(found)
-            _check_numbers(found, f"{name} of {self.name}")
+            _check_values(found, f"{name} of {self.name}")
         return found
 
 
@@ -167,10 +169,14 @@ def _numbers(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
 
 
-def _check_numbers(config: Config, what: str) -> None:
+def _check_values(config: Config, what: str) -> None:
     for key, value in config.items():
         if isinstance(value, dict):
-            _check_numbers(value, what)
+            _check_values(value, what)
+        elif value is not None and key in _SECTIONS:
+            raise SetupError(f"{what} sets {key} to {value!r}, but it must be a JSON object.")
+        elif isinstance(value, int | float) and value <= 0 and _POSITIVE.search(key):
+            raise SetupError(f"{what} sets {key} to {value!r}, but it must be above 0.")
         elif value is not None and _NUMERIC.search(key):
             items = value if isinstance(value, list) else [value]
             if not all(isinstance(item, int | float) and math.isfinite(item) for item in items):

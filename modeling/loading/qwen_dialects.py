@@ -32,6 +32,7 @@ _QWEN2_5_VISION = {
 
 def translate_config(config: Config) -> Config:
     """Always with a `text_config`, which the publisher's Qwen2.5-VL and text-only models lack."""
+    config = _without_nulls(config)
     text = config.get("text_config", {})
     if "hidden_size" not in text:  # it is absent, or holds only --hf-overrides
         text = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")} | text
@@ -76,6 +77,12 @@ def translate_tensors(names: Collection[str], config: Config) -> dict[str, Any]:
 
 def _is_qwen2_5(config: Config) -> bool:
     return config["architectures"][0].startswith("Qwen2_5")
+
+
+def _without_nulls(config: Config) -> Config:
+    """At any depth."""
+    kept = {key: value for key, value in config.items() if value is not None}
+    return kept | {key: _without_nulls(value) for key, value in kept.items() if isinstance(value, dict)}
 
 
 def _with_areas(settings: Config) -> Config:

@@ -19,6 +19,14 @@ OPENING = "<|vision_start|>"
 CLOSING = "<|vision_end|>"
 _TOWER_TENSORS = r"(model\.(language_model\.)*)?visual\."
 _MAX_ASPECT_RATIO = 200
+_BICUBIC = 3
+_FIXED_SETTINGS = {
+    "do_resize": True,
+    "do_rescale": True,
+    "do_normalize": True,
+    "resample": _BICUBIC,
+    "rescale_factor": 1 / 255,
+}
 _SAMPLING = {"fps": 2, "min_frames": 4, "max_frames": 768}  # where the checkpoint does not say
 _MAX_VIDEO_TOKENS = 115_200  # Qwen2.5-VL's files bound only a frame; this is the publisher's bound on a clip
 
@@ -32,9 +40,10 @@ class QwenProcessor(Processor):
         self._image, video = read_media_settings(checkpoint)
         self._image_areas = self._image["min_pixels"], self._image["max_pixels"]
         self._video = _SAMPLING | video
-        for key in ("do_resize", "do_rescale", "do_normalize"):
-            if False in (self._image.get(key), video.get(key)):
-                raise SetupError(f"The preprocessor's config sets {key} to false, but only true is supported.")
+        for settings in (self._image, video):
+            for key, supported in _FIXED_SETTINGS.items():
+                if (value := settings.get(key, supported)) != supported:
+                    raise SetupError(f"The preprocessor's config sets {key} to {value}, but only {supported} works.")
         self._patch: int = self._vision["patch_size"]
         self._cell: int = self._patch * self._vision["spatial_merge_size"]  # the pixels along one token's side
         self._pair: int = self._vision["temporal_patch_size"]

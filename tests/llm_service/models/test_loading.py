@@ -85,6 +85,8 @@ def test_a_variant_that_would_answer_wrongly_is_refused(change):
     ("change", "message"),
     [
         ({"rope_theta": None}, "lacks 'rope_theta'"),
+        ({"num_attention_heads": 0}, "num_attention_heads to 0, but it must be above 0"),
+        ({"rope_scaling": "yarn"}, "rope_scaling to 'yarn', but it must be a JSON object"),
         ({"hybrid_layer_pattern": [0, 1]}, "hybrid_layer_pattern must list each of its 4 layers"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantisation \(awq\) is not supported"),
         ({"quantization_config": {"quant_method": "fp8"}}, "Block FP8"),

@@ -81,6 +81,16 @@ def test_a_tower_whose_config_leaves_out_the_defaults(tmp_path):
     assert load_towers(checkpoint, torch.device("meta"), torch.float32)
     expected = json.loads(transformers.Qwen2_5_VLConfig(**config).to_json_string(use_diff=False))["vision_config"]
     assert checkpoint.config["vision_config"].items() <= expected.items()
+    with_null = Checkpoint(ModelOptions(str(tmp_path), hf_overrides='{"vision_config": {"depth": null}}'))
+    assert with_null.config == checkpoint.config
+
+
+@pytest.mark.parametrize(("key", "value"), [("do_resize", False), ("resample", 2), ("rescale_factor", 1)])
+def test_other_preprocessing_is_refused_by_its_key(key, value, tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["Qwen2_5_VLForConditionalGeneration"]}')
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(SETTINGS | {key: value}))
+    with pytest.raises(SetupError, match=f"sets {key} to"):
+        load_processor(Checkpoint(ModelOptions(str(tmp_path))), "float32", MediaLimits())
 
 
 def test_overrides_under_text_config_reach_a_flat_config(tmp_path):
