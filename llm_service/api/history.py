@@ -15,6 +15,7 @@ _LINK_OPTIONS = ("fps", "max_frames", "min_pixels", "max_pixels", "media_resolut
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # by the part's type
 _DATA_KEYS = {"image_url": "url", "video_url": "url", "audio_url": "url", "input_audio": "data", "file": "file_data"}
 _NESTED = ("content", "tool_calls", "output")
+_PART_TYPES = ("text", *_TEXT_KEYS, *_DATA_KEYS, "video", "image", "audio", "input_image", "input_file", "document")
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
@@ -55,7 +56,7 @@ def _tidy_content(message: Json) -> None:
     reasoning = _text_of(message.get("reasoning_details") or message.get("thinking_blocks"))
     if isinstance(content, list):
         reasoning += "".join(_text_of(part) for part in content if _is_reasoning(part))
-        content = [_tidy_part(part) for part in content if not _is_reasoning(part)]
+        content = [_tidy_part(part) for part in content if not _is_reasoning(part) and not _is_copy(part, message)]
     message["content"] = content or message.get("refusal") or content
     if not isinstance(message.get("reasoning"), str):
         reasoning += _text_of(message.pop("reasoning", None))
@@ -94,11 +95,24 @@ def _tidy_calls(message: Json) -> None:
         if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
             if not isinstance(function.get("arguments"), str | dict):
                 function["arguments"] = json.dumps(function.get("arguments"), ensure_ascii=False)
+            if isinstance(call.get("id"), int):
+                call["id"] = str(call["id"])
+            call["type"] = call.get("type") or "function"  # a call joined from a stream's pieces may have an empty one
             calls[i] = without_nulls(call)  # type: ignore[index]
+    if isinstance(message.get("tool_call_id"), int):
+        message["tool_call_id"] = str(message["tool_call_id"])
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    """A tool's rows may have a `type` of their own. Media of a type that we do not know is left to be refused."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
+        return False
+    return not content or any(part["type"] in _PART_TYPES for part in content)
+
+
+def _is_copy(part: Any, message: Json) -> bool:
+    """LangChain leaves Anthropic's block for a call in the content, beside the same call in `tool_calls`."""
+    return isinstance(part, dict) and part.get("type") == "tool_use" and bool(message.get("tool_calls"))
 
 
 def _is_reasoning(part: Any) -> bool:
