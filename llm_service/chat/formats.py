@@ -26,7 +26,8 @@ class Kimi(CallFormat):
 
     def parse(self, cursor: Cursor, offer: Offer, call: OpenCall) -> Waiting[bool]:
         middle = self.inner_tags[1]
-        if not (yield from cursor.skip(*self.heads)) or not (call_id := (yield from cursor.label(middle, "{"))):
+        has_begun = (yield from cursor.skip(*self.heads)) or (yield from cursor.peek("functions."))
+        if not has_begun or not (call_id := (yield from cursor.label(middle, "{"))):
             return False
         yield from cursor.skip(middle)
         call.name = self._name_in(call_id, offer)

@@ -30,6 +30,7 @@ TAGS = {
     "minimax_m2": ("<minimax:tool_call>", "</parameter>", "</invoke>", "</minimax:tool_call>"),
     "kimi": (
         "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>",
         "<|tool_call_argument_begin|>",
         "<|tool_call_end|>",
         "<|tool_calls_section_end|>",
