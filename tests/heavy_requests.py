@@ -26,6 +26,12 @@ def slow_schema(seed):
     return shaped({"allOf": [{"type": "string", "pattern": f"a{seed}-{number}"} for number in range(500)]})
 
 
+def slow_gbnf(length=7000):
+    """The library's reader takes time by the square of such a chain."""
+    rules = "".join(f'r{number} ::= "a" r{number + 1}\n' for number in range(length))
+    return chat(guided_grammar=f'root ::= r0\n{rules}r{length} ::= "b"\n')
+
+
 def many_biases(size=150_000, n=16):
     return chat(logit_bias=dict.fromkeys(range(size), -1), n=n, max_tokens=32, ignore_eos=True)
 

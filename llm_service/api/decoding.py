@@ -77,7 +77,11 @@ def _decode_object(data: bytes | bytearray) -> Json:
     except msgspec.DecodeError:
         if not _SURROGATE.search(data):
             raise
-    return msgspec.json.decode(_SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data), type=dict)
+    mended = bytearray(data)  # in place: `sub` would hold a piece for every match, and the interpreter throughout
+    for found in _SURROGATE.finditer(data):
+        if found[1]:
+            mended[found.start() : found.end()] = rb"\ufffd"
+    return msgspec.json.decode(mended, type=dict)
 
 
 def _is_deeper(value: Any, max_levels: int) -> bool:

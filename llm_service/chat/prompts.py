@@ -38,11 +38,12 @@ class Prompts:
         # Two pools, so that a short chat never queues behind a book.
         self._threads = ThreadPoolExecutor(4, "tokenise")
         self._long_text_threads = ThreadPoolExecutor(2, "tokenise-long")
+        self._grammar_threads = ThreadPoolExecutor(4, "grammar")  # and a plain chat never behind a grammar
 
     async def close(self) -> None:
         await self.media.close()
         self._forms.trials.close()
-        for threads in (self._threads, self._long_text_threads):
+        for threads in (self._threads, self._long_text_threads, self._grammar_threads):
             threads.shutdown(wait=False, cancel_futures=True)
 
     async def completion(self, body: CompletionRequest, tally: Tally, *, must_fit: bool = True) -> list[Prompt]:
@@ -65,7 +66,7 @@ class Prompts:
         if not (body.structured_outputs or body.response_format):
             return None
         with timed(tally, "plan"), _shallow():
-            if trial := await on(self._threads, self._forms.propose_for_completion, body):
+            if trial := await on(self._grammar_threads, self._forms.propose_for_completion, body):
                 await self._forms.trials.wait_for(trial)
         return trial.grammar if trial else None
 
@@ -74,7 +75,7 @@ class Prompts:
         prompt, transcripts = await self.conversation(request_id, body, tally)
         propose = partial(self._forms.propose, body, prompt.token_ids)
         with timed(tally, "plan"), _shallow():
-            form = await on(self._threads, propose) if needs_grammar(body) else propose()
+            form = await on(self._grammar_threads, propose) if needs_grammar(body) else propose()
             for trial in form.trials:
                 await self._forms.trials.wait_for(trial)
         return prompt, form, transcripts

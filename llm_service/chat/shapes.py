@@ -4,9 +4,10 @@ import re
 from typing import Annotated, Any
 
 import msgspec
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import is_lark_syntax
 from msgspec import Meta, Struct
 
+from llm_service.chat.grammar_trial import read_gbnf
 from llm_service.chat.lark import Lark, Schema
 from protocol.errors import RequestError
 
@@ -136,7 +137,8 @@ def _decoded(value: Any, kind: type) -> Any:
 
 
 def _as_lark(grammar: str) -> str:
+    grammar = _INLINED_START.sub("start", grammar)
     try:
-        return any_to_lark(_INLINED_START.sub("start", grammar))
-    except Exception as error:  # the library raises no narrower type
+        return grammar if is_lark_syntax(grammar) else read_gbnf(grammar)
+    except ValueError as error:
         raise RequestError(f"The grammar cannot be read: {str(error)[:200]}", "structured_outputs") from None

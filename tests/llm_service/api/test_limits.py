@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from llm_service.api import gate
+from llm_service.api.decoding import decode
 from llm_service.api.options import ApiOptions
 from llm_service.api.scores import Scores
 from llm_service.chat import generation, grammar_trial, trials
@@ -80,6 +82,7 @@ def capped():
         (lambda: heavy.many_biases(n=128), 400, "The limit is 4,000,000"),
         (lambda: heavy.scored_prompts(1000, 1000), 400, "The limit is 10,000,000"),
         (lambda: heavy.large_enum(size=200_000), 400, "too large to enforce"),
+        (heavy.slow_gbnf, 400, "cannot be read: it is too complex"),
         (lambda: heavy.chat(["a"] * 100_000), 400, "over 100,000 messages"),
         (lambda: ("/v1/responses", {"input": [{"role": "user"}] * 100_001}), 400, "input has over 100,000"),
         (lambda: heavy.chat(**dict.fromkeys(map(str, range(1024)))), 400, "over 1,024 fields"),
@@ -186,6 +189,16 @@ def test_many_slow_videos_hold_up_no_other_request_s_media(monkeypatch):
         assert not slow.done()
         may_finish.set()
         assert "It was slow" in slow.result().text
+
+
+def test_mending_half_an_emoji_takes_memory_by_the_body_and_not_by_its_escapes():
+    body = json.dumps({"text": "\\" * 100_000 + "\ud83d"}).encode()
+    tracemalloc.start()
+    try:
+        assert decode(body, 8)["text"].endswith("\\\ufffd")
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(body)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_trial_goes_on_where_a_memory_limit_cannot_be_set():
