@@ -91,7 +91,7 @@ def build_engine(
     engine = Engine(scheduler, Executor(runner, ranks, grammars), plan_ahead=on_gpu, num_stages=options.pp)
     if on_gpu:
         warm_sampler(engine.executor.sampler, sizes.vocab, dtype, ranks.device)
-    cache_format = _describe_cache(options, model, states, shape.lookahead, ranks)
+    cache_format = _describe_cache(options, model, states, draft, ranks)
     return Built(engine, Ready(limits.max_len, sizes.vocab, cache_format, runner.pages.page_bytes))
 
 
@@ -179,11 +179,15 @@ def _load_draft(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) 
     return draft
 
 
-def _describe_cache(options: EngineOptions, model: Decoder, states: list[State], lookahead: int, ranks: Ranks) -> str:
+def _describe_cache(
+    options: EngineOptions, model: Decoder, states: list[State], draft: DraftModel | None, ranks: Ranks
+) -> str:
     """All that decides what a page's bytes mean. Shown to operators when two differ."""
     own = [repr((s.window, s.num_heads, s.widths, s.scales)) for s in states if isinstance(s, PagedState)]
     stages = ranks.collect(("".join(own), "".join(block.signature() for block in model.blocks)), tuple[str, str])
     layers = "".join("".join(texts) for texts in zip(*stages[:: ranks.tp.size], strict=True))
-    draft = f", {options.speculative} x{lookahead}" if options.speculative else ""
+    drafting = f", {options.speculative} x{draft.lookahead}" if draft else ""
+    if draft and any(isinstance(state, RecurrentState) for state in states):  # which hold what undoes each draft token
+        drafting += f" with {draft.num_guesses} draft tokens"
     digest = hashlib.sha256(layers.encode()).hexdigest()[:12]
-    return f"pages of {options.block_size}, {options.kv_cache_dtype} KV{draft}, weights and KV scales {digest}"
+    return f"pages of {options.block_size}, {options.kv_cache_dtype} KV{drafting}, weights and KV scales {digest}"

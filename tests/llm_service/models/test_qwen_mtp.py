@@ -1,9 +1,16 @@
 """Qwen3.5's MTP layer, and its recurrent state under rejected drafts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from llm_service.engine.build import build_engine
+from llm_service.engine.options import EngineOptions
+from llm_service.parallel.ranks import Ranks
+from modeling.loading.checkpoint import Checkpoint
+from modeling.options import ModelOptions
 from protocol.generation import Sampling
 from tests.llm_service import engines
 from tests.llm_service.engine.running.test_speculation import LONG, preempt_once, steer
@@ -42,3 +49,12 @@ def test_rejected_drafts_change_no_token(folder, device):
     load = engine.load()
     assert all(answer.progress.num_cached_tokens for answer in answers) and load.num_preemptions == len(cases)
     assert 0.2 < load.num_accepted / load.num_guessed < 0.8
+
+
+def test_engines_that_draft_different_numbers_of_tokens_do_not_pair(folder, device):
+    def cache_format(count):
+        options = EngineOptions(speculative="mtp", num_speculative_tokens=count, enforce_eager=True, **SMALL)
+        options = replace(options, kv_cache_memory_bytes=64 << 20, max_num_seqs=4)
+        return build_engine(Checkpoint(ModelOptions(str(folder))), options, Ranks(device)).ready.cache_format
+
+    assert cache_format(1) != cache_format(3)
