@@ -63,6 +63,8 @@ def _unpacked_tile(tokens: int, matrix: Matrix) -> Tile:
 def fitted(tile: Tile, matrix: Matrix) -> Tile:
     """With no more stages than shared memory holds."""
     weight_bytes = matrix.data.element_size() * matrix.data.shape[-1] / matrix.num_inputs
+    if matrix.format == "int4" and matrix.group % tile.inputs == 0:
+        weight_bytes *= 2  # a row's single scale is staged once for each word of its weights
     stage_bytes = int(tile.inputs * (2 * tile.tokens + weight_bytes * tile.outputs))
     return tile._replace(stages=min(tile.stages, max(1, this_card().shared_bytes // stage_bytes)))
 

@@ -84,8 +84,8 @@ def route(num_tokens):
     experts.route.triton(empty(num_tokens, 4096), floats(256, 4096), None, 8, softmax=False, normalise=True, factor=1)
 
 
-def multiply(format, num_tokens):
-    matmul.packed_matmul.triton(empty(num_tokens, 4096), matrix(format, 8192, 4096))
+def multiply(format, num_tokens, group=None):
+    matmul.packed_matmul.triton(empty(num_tokens, 4096), matrix(format, 8192, 4096, group=group))
 
 
 def attend_tower(size, window):
@@ -127,6 +127,8 @@ def cases(capability):
         yield partial(run_experts, "fp8", 256, 256, fp8_activations=True)
     yield partial(route, 256)
     yield partial(multiply, "fp8", 256)
+    yield partial(multiply, "int4", 256, group=128)
+    yield partial(multiply, "int4", 32, group=4096)
     yield partial(multiply, "nvfp4", 256)
     yield partial(multiply, "nvfp4", 8)
     yield partial(multiply, "fp8", 1024)
