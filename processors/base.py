@@ -39,6 +39,8 @@ class Processor:
     Planning reads headers and packets, and is cheap. Loading decodes, and is costly.
     """
 
+    takes_areas = False  # whether its `_plan_*` methods read `image_areas` and `video_areas`
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -228,6 +230,8 @@ class Processor:
     def _check_request(self, modality: Modality, options: MediaOptions) -> None:
         if modality not in self.markers:
             raise MediaError(f"This model does not take {modality}.")
+        if (options.image_areas or options.video_areas) and not self.takes_areas:
+            raise MediaError("This model cannot honour size, which is Qwen's. max_pixels bounds each image or frame.")
         options.check(self.limits)
 
 

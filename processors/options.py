@@ -13,6 +13,7 @@ from protocol.units import MediaError
 MAX_FPS = 1000  # which takes every frame
 UNCOUNTED = -1  # as in vLLM, whose model then samples frames by its own rule
 
+Areas = tuple[int | None, int | None]  # the least and the most pixels
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Alpha = Literal["white", "discard"] | tuple[Level, Level, Level]  # or the RGB colour that transparency is laid on
 
@@ -67,6 +68,8 @@ class MediaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     alpha: Alpha = "white"
     num_frames: int | None = None  # that many, evenly spread, or UNCOUNTED
     do_sample_frames: bool | None = None  # False takes every frame
+    image_areas: Areas | None = None  # Qwen's `size`, in place of the one in the checkpoint's preprocessor config
+    video_areas: Areas | None = None
 
     def check(self, limits: MediaLimits) -> None:
         ceilings = {

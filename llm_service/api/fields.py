@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from llm_service.api.decoding import Json, convert, without_nulls
-from llm_service.chat.conversation import FrameCount
+from llm_service.chat.conversation import Count, FrameCount
 from llm_service.chat.request import Index
-from processors.options import Level
+from processors.options import Areas, Level
 from protocol.errors import RequestError
 
 # Accepted and dropped, because they cannot change an answer.
@@ -67,7 +67,7 @@ RENAMED = {
 }
 # Keys of transformers' processors, in `mm_processor_kwargs`.
 _IDLE_PROCESSOR_KEYS = ("device", "use_fast")
-_SIZING_KEYS = ("size", "images_kwargs", "videos_kwargs", "total_pixels")
+_SIZING_KEYS = ("images_kwargs", "videos_kwargs", "total_pixels")
 _FRAME_KEYS = {"fps", "num_frames", "max_frames", "do_sample_frames"}
 
 
@@ -89,6 +89,13 @@ class _Reasoning(Struct):
     enable: bool | None = None
     max_tokens: Index | None = None
     exclude: bool | None = None
+
+
+class _Size(Struct, forbid_unknown_fields=True):
+    """Qwen's. These are areas, despite their names."""
+
+    shortest_edge: Count | None = None
+    longest_edge: Count | None = None
 
 
 class _ImageIo(Struct, forbid_unknown_fields=True):
@@ -155,14 +162,21 @@ def _from_video_config(value: Any) -> Json:
 
 
 def _processor_kwargs(given: Json) -> Json:
-    """transformers nests a video's keys, and Qwen's helper lists a rate for each video."""
+    """transformers nests each modality's keys, and Qwen's helper lists a rate for each video."""
     kwargs = {key: item for key, item in without_nulls(given).items() if key not in _IDLE_PROCESSOR_KEYS}
-    if isinstance(video := kwargs.get("videos_kwargs"), dict) and video.keys() <= _FRAME_KEYS:
-        kwargs |= kwargs.pop("videos_kwargs")
+    shared_size = kwargs.pop("size", None)
+    for modality, plain_keys in (("image", set()), ("video", _FRAME_KEYS)):
+        own = {}
+        nested = kwargs.get(name := f"{modality}s_kwargs")
+        if isinstance(nested, dict) and nested.keys() <= {"size", *plain_keys}:
+            own = dict(kwargs.pop(name))
+        if size := own.pop("size", None) or shared_size:
+            kwargs[f"{modality}_areas"] = _areas_in(size)
+        kwargs |= own
     for key in filter(kwargs.get, _SIZING_KEYS):
         raise RequestError(
-            f"mm_processor_kwargs.{key} is not supported. min_pixels and max_pixels bound each image or frame, "
-            "within the range in the checkpoint's preprocessor config.",
+            f"mm_processor_kwargs.{key} is not supported in this form. "
+            "min_pixels and max_pixels bound each image or frame, and Qwen also takes size.",
             f"mm_processor_kwargs.{key}",
         )
     if isinstance(rates := kwargs.get("fps"), list):
@@ -170,6 +184,13 @@ def _processor_kwargs(given: Json) -> Json:
             raise RequestError("These videos' rates differ. Give each part its own fps.", "mm_processor_kwargs.fps")
         kwargs["fps"] = rates[0] if rates else None
     return kwargs
+
+
+def _areas_in(value: Any) -> Areas:
+    size = convert(value, _Size, "mm_processor_kwargs.size")
+    if size.shortest_edge and size.longest_edge and size.shortest_edge > size.longest_edge:
+        raise RequestError("size's shortest_edge is above its longest_edge.", "mm_processor_kwargs.size")
+    return size.shortest_edge, size.longest_edge
 
 
 # Fields that stand for several of ours.

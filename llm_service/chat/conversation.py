@@ -34,6 +34,8 @@ class ProcessorKwargs(Struct, kw_only=True, forbid_unknown_fields=True):
     alpha: Alpha | None = None
     num_frames: FrameCount | None = None
     do_sample_frames: bool | None = None
+    image_areas: tuple[Count | None, Count | None] | None = None
+    video_areas: tuple[Count | None, Count | None] | None = None
 
 
 class TextPart(Struct, tag="text"):

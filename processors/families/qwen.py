@@ -5,13 +5,13 @@ from math import ceil, floor, sqrt
 
 import numpy as np
 
-from modeling.loading.checkpoint import Checkpoint
+from modeling.loading.checkpoint import Checkpoint, Config
 from modeling.loading.qwen_dialects import read_media_settings
 from processors.base import Piece, Processor, pixel_ceiling, refuse_options
 from processors.layout import Grid, Rows
 from processors.media.recipes import Picture, Recipe, Size
 from processors.media.video import Video, probe_video
-from processors.options import MediaLimits, MediaOptions
+from processors.options import Areas, MediaLimits, MediaOptions
 from protocol.errors import SetupError
 from protocol.units import MediaError, Modality, Unit
 
@@ -34,11 +34,12 @@ _MAX_VIDEO_TOKENS = 115_200  # Qwen2.5-VL's files bound only a frame; this is th
 class QwenProcessor(Processor):
     """What the families share. They differ in how a video is sized and how it tells time."""
 
+    takes_areas = True
+
     def __init__(self, checkpoint: Checkpoint, dtype: str, limits: MediaLimits) -> None:
         config = checkpoint.config
         self._vision = config["vision_config"]
         self._image, video = read_media_settings(checkpoint)
-        self._image_areas = self._image["min_pixels"], self._image["max_pixels"]
         self._video = _SAMPLING | video
         for settings in (self._image, video):
             for key, supported in _FIXED_SETTINGS.items():
@@ -55,7 +56,8 @@ class QwenProcessor(Processor):
         super().__init__(checkpoint, dtype, limits, markers, [self._image, video], {"": _TOWER_TENSORS})
 
     def _plan_still(self, size: Size, name: bytes, options: MediaOptions) -> Iterator[Piece]:
-        least, most = self._areas(*self._image_areas, options)
+        least, most = _range_of(self._image, options.image_areas)
+        least, most = self._areas(least, min(most, self._image["max_pixels"]), options)
         picture = self._picture(size, least, most, options)
         yield from (OPENING, self._rows(self._unit(name, picture), picture, "image"), CLOSING)
 
@@ -117,8 +119,9 @@ class Qwen25VlProcessor(QwenProcessor):
             count -= count % self._pair
         pairs = self._sample_pairs(video, count)
         frame = self._image | self._video
+        least, most = _range_of(frame, options.video_areas)
         share = max(frame["min_pixels"], _MAX_VIDEO_TOKENS * self._cell**2 / len(pairs))
-        least, most = self._areas(frame["min_pixels"], min(frame["max_pixels"], share), options)
+        least, most = self._areas(least, min(most, frame["max_pixels"], share), options)
         picture = self._picture(video.size, least, most, options)
         ticks = self._vision["tokens_per_second"] * self._pair * len(video.frames)
         yield OPENING
@@ -139,10 +142,17 @@ class Qwen3VlProcessor(QwenProcessor):
         count = self._count_frames(video, options)
         pairs = self._sample_pairs(video, count)
         count = max(count, self._pair)
-        least, most = self._areas(self._video["min_pixels"] / count, self._video["max_pixels"] / count, options)
+        least, most = _range_of(self._video, options.video_areas)
+        largest_frame = max(self._image["max_pixels"], self._video["max_pixels"] / count)  # that the tower expects
+        least, most = self._areas(least / count, min(most / count, largest_frame), options)
         enlarged = max(1, self._cell / min(video.size))
         size = int(video.size[0] * enlarged), int(video.size[1] * enlarged)
         picture = self._picture(size, least, most, options, slack=round(count / self._pair) * self._pair / count)
         for pair, unit in zip(pairs, self._video_units(video, pairs, picture, sources), strict=True):
             seconds = (pair[0] / video.rate + pair[-1] / video.rate) / 2
             yield from (f"<{seconds:.1f} seconds>{OPENING}", self._rows(unit, picture, "video"), CLOSING)
+
+
+def _range_of(settings: Config, asked: Areas | None) -> tuple[int, int]:
+    least, most = asked or (None, None)
+    return least or settings["min_pixels"], most or settings["max_pixels"]
