@@ -16,6 +16,7 @@ _TEXT_KEYS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 _DATA_KEYS = {"image_url": "url", "video_url": "url", "audio_url": "url", "input_audio": "data", "file": "file_data"}
 _NESTED = ("content", "tool_calls", "output")
 _PART_TYPES = ("text", *_TEXT_KEYS, *_DATA_KEYS, "video", "image", "audio", "input_image", "input_file", "document")
+_ROLES = {"function": "tool", "model": "assistant"}  # OpenAI's older name, and Gemini's
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
@@ -48,8 +49,8 @@ def tidy(fields: Json) -> None:
 
 
 def _tidy_content(message: Json) -> None:
-    if message.get("role") == "function":
-        message["role"] = "tool"
+    if isinstance(role := message.get("role"), str):
+        message["role"] = _ROLES.get(role, role)
     content = message.get("content")
     if message.get("role") == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = "" if content is None else json.dumps(content, ensure_ascii=False)

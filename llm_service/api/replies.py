@@ -18,8 +18,10 @@ from llm_service.chat.request import ChatRequest, CompletionRequest, Request
 from llm_service.chat.splitter import Call, Parts
 from llm_service.chat.waiting import on
 from processors.text.tokenizer import Tokenizer
+from protocol.errors import RequestError
 from protocol.generation import Logprob
 
+MAX_HELD_SCORES = 4_000_000  # of an answer that is not streamed, whose length is known only when it ends
 _MANY_SCORES = 2000  # in one choice, which is then written off the event loop
 _writer = ThreadPoolExecutor(1, "reply")  # one, since each would take the interpreter from the event loop in turn
 _TOLD_EARLY = ("transcripts", "notes")
@@ -54,8 +56,13 @@ class Reply(ABC):
         totals = {choice.index: Delta(choice, Parts(), [], [], None) for choice in self._generation.choices}
         choices: list[Any] = [None] * len(totals)
         opening = None
+        num_scores = 0
         async with aclosing(self._generation.deltas()) as deltas:
             async for delta in deltas:
+                num_scores += len(delta.logprobs) * (1 + (delta.choice.sampling.logprobs or 0))
+                if num_scores > MAX_HELD_SCORES:
+                    message = f"The answer has over {MAX_HELD_SCORES:,} log-probabilities. Stream it, or ask for fewer."
+                    raise RequestError(message, "logprobs")
                 index = delta.choice.index
                 totals[index].extend(delta)
                 if opening is None:

@@ -44,8 +44,7 @@ class Translation:
         content.append(part)
 
     def add_reasoning(self, text: str, place: str) -> None:
-        turn = self.turn("assistant", place)
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+        self.turn("assistant", place).setdefault("reasoning_content", []).append(text)
 
     def add_call(self, call_id: str | None, name: str, arguments: Any, place: str) -> None:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
@@ -59,6 +58,9 @@ class Translation:
         for i in range(len(translated.get("tools", ()))):
             self.renames[f"tools[{i}].function"] = f"tools[{i}]"
             self.renames[f"tools[{i}].function.name"] = f"tools[{i}].name"
+        for message in self.messages:
+            if pieces := message.get("reasoning_content"):
+                message["reasoning_content"] = "".join(pieces)
         given = {name: value for name, value in translated.items() if value is not None}
         return others | given | {"messages": self.messages}
 

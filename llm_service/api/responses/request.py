@@ -154,8 +154,8 @@ def _tools(body: ResponsesBody) -> tuple[list[Json], Any]:
                 choice = {"type": "function", "function": {"name": choice.get("name")}}
             case "allowed_tools":
                 allowed = convert(choice, _Allowed, "tool_choice")
-                names = [tool.get("name") for tool in allowed.tools]
-                tools = [tool for tool in tools if tool.get("name") in names]
+                names = {str(tool.get("name")) for tool in allowed.tools}
+                tools = [tool for tool in tools if str(tool.get("name")) in names]
                 choice = allowed.mode
             case other:
                 raise unknown_type(other, "tool_choice")

@@ -7,7 +7,7 @@ import pytest
 from llm_service.api.options import ApiOptions
 from llm_service.api.schema import read_request
 from llm_service.chat.request import ChatRequest
-from tests.llm_service.api.scripted import HANG, HELLO, chat, kimi_call, prompt_of, serving, tool
+from tests.llm_service.api.scripted import HANG, HELLO, chat, image, inline, kimi_call, prompt_of, serving, tool
 
 CHAT = "/v1/chat/completions"
 NO_THINKING = {"reasoning_effort": "none"}
@@ -74,12 +74,20 @@ def showing(part):
         (processing(fps=[1.5, 1.5], device="cuda"), processing(fps=1.5)),
         (processing(fps=[]), {}),
         (processing(videos_kwargs={"num_frames": 4}), processing(num_frames=4)),
+        (
+            processing(size={"longest_edge": 900}, videos_kwargs={"size": {"shortest_edge": 64}, "fps": 1}),
+            processing(image_areas=[None, 900], video_areas=[64, None], fps=1),
+        ),
         ({"preserve_thinking": True}, {"chat_template_kwargs": {"preserve_thinking": True}}),
         (
             {"thinking": {"type": "adaptive", "keep": "all"}},
             {"chat_template_kwargs": {"preserve_thinking": True}},
         ),
         (showing(CLIP | {"fps": 2, "media_resolution": "default"}), showing(CLIP | {"fps": 2})),
+        (
+            {"messages": [*HELLO, {"role": "model", "content": "Hi"}, *HELLO]},
+            {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]},
+        ),
         (showing({"video_url": CLIP["video_url"]}), showing(CLIP)),
     ],
 )
@@ -92,7 +100,9 @@ def test_a_model_cards_spelling_is_read_as_ours(theirs, ours):
     ("fields", "advice"),
     [
         (processing(fps=[1, 2]), "each part its own fps"),
-        (processing(videos_kwargs={"size": {"longest_edge": 4096}}), "max_pixels"),
+        (showing(image(f"data:;base64,{inline('twin_red.png')}")) | processing(size={"longest_edge": 9}), "max_pixels"),
+        (processing(total_pixels=4096), "max_pixels"),
+        (processing(size={"shortest_edge": 9, "longest_edge": 8}), "above"),
         (showing(CLIP | {"media_resolution": "max"}), "media_resolution"),
     ],
 )

@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from llm_service.api import gate
+from llm_service.api import gate, replies
 from llm_service.api.decoding import decode
 from llm_service.api.options import ApiOptions
 from llm_service.api.scores import Scores
@@ -262,3 +262,11 @@ def test_a_thousand_prompts_take_no_more_than_the_queue_holds_and_leave_room():
         service.steps = [Output("r", [39], finish_reason="length")]
         assert chat(http).is_success
         assert len(service.prompts) == 1 + 8 + 1
+
+
+def test_a_whole_answer_ends_once_it_holds_too_many_scores(http, service, monkeypatch):
+    monkeypatch.setattr(replies, "MAX_HELD_SCORES", 20)
+    step = Output("", [70], [Logprob(-1.0, [(70, -1.0), (71, -2.0)])])
+    service.play(*[step] * 7, HANG)
+    refusal = chat(http, logprobs=True, top_logprobs=2)
+    assert refusal.status_code == 400 and "Stream it" in refusal.json()["error"]["message"]
