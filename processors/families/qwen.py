@@ -153,6 +153,6 @@ class Qwen3VlProcessor(QwenProcessor):
             yield from (f"<{seconds:.1f} seconds>{OPENING}", self._rows(unit, picture, "video"), CLOSING)
 
 
-def _range_of(settings: Config, asked: Areas | None) -> tuple[int, int]:
+def _range_of(settings: Config, asked: Areas | None) -> tuple[float, float]:
     least, most = asked or (None, None)
     return least or settings["min_pixels"], most or settings["max_pixels"]
