@@ -6,12 +6,11 @@ from contextlib import closing
 from itertools import count
 from typing import cast
 
-import pypdfium2
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import TiffImageFile
 
 from processors.media.image import check_size, decode_image, open_image, probe_image
-from processors.media.pdf import fit_page, is_pdf, reading_pdf
+from processors.media.pdf import fit_page, is_pdf, open_pdf, reading_pdf
 from processors.media.pdf_drawers import PdfDrawers
 from processors.media.recipes import Size
 from processors.memo import Memo
@@ -53,7 +52,7 @@ def probe_pages(data: bytes, limits: MediaLimits) -> dict[int, Size]:
     """The upright size of each page, by its index in the file. Nothing is drawn."""
     if not is_pdf(data):
         return probe_image_pages(data, limits)
-    with _pdfium, reading_pdf(), closing(pypdfium2.PdfDocument(data)) as document:
+    with _pdfium, reading_pdf(), closing(open_pdf(data)) as document:
         _check_count(len(document), limits)
         sizes = {index: fit_page(document, index)[0] for index in range(len(document))}
     for size in sizes.values():

@@ -1,12 +1,17 @@
-"""Opens a PDF with PDFium, and says how large its pages are drawn. PDFium allows one thread at a time in a process."""
+"""Opens a PDF with PDFium, and says how large its pages are drawn.
+
+PDFium allows one thread at a time in a process. It is loaded with the first PDF, which most processes never see.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import ceil, sqrt
-
-import pypdfium2
+from typing import TYPE_CHECKING, Any
 
 from protocol.units import MediaError
+
+if TYPE_CHECKING:
+    from pypdfium2 import PdfDocument
 
 PIXELS_PER_POINT = 2  # 144 dpi
 MOST_PIXELS = 4_000_000  # of a page: a poster, or a scan whose pixels were saved as points, is drawn less finely
@@ -18,9 +23,18 @@ def is_pdf(data: bytes) -> bool:
     return start == 0 or (start > 0 and data[:start].removeprefix(b"\xef\xbb\xbf").isascii())
 
 
+def open_pdf(data: Any) -> "PdfDocument":
+    """From bytes, or an array of them."""
+    from pypdfium2 import PdfDocument
+
+    return PdfDocument(data)
+
+
 @contextmanager
 def reading_pdf() -> Iterator[None]:
     """Turns PDFium's complaints into a message for the client."""
+    import pypdfium2
+
     try:
         yield
     except pypdfium2.PdfiumError as error:
@@ -29,7 +43,7 @@ def reading_pdf() -> Iterator[None]:
         raise MediaError(DAMAGED) from error
 
 
-def fit_page(document: pypdfium2.PdfDocument, index: int) -> tuple[tuple[int, int], float]:
+def fit_page(document: "PdfDocument", index: int) -> tuple[tuple[int, int], float]:
     """The page's size in pixels, and its pixels for each point."""
     width, height = document.get_page_size(index)
     if not (0 < width < 1e9 and 0 < height < 1e9):

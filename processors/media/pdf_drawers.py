@@ -14,12 +14,12 @@ import weakref
 from contextlib import closing, suppress
 from operator import itemgetter
 from queue import LifoQueue
+from typing import Any
 
 import msgspec
-import pypdfium2
 from PIL import Image
 
-from processors.media.pdf import fit_page, reading_pdf
+from processors.media.pdf import fit_page, open_pdf, reading_pdf
 from processors.memo import Memo
 from protocol import pipe
 from protocol.errors import Unavailable
@@ -28,6 +28,8 @@ from protocol.units import MediaError
 NUM_DRAWERS = 4
 _KEPT_BYTES = 512 << 20  # of the files that a drawer keeps open, so that a page does not pay for its whole document
 _MEMORY_BYTES = 2 << 30  # that a drawer may take, beside the file itself
+
+_Opened = tuple[Any, int]  # PDFium's document, and the bytes of its file
 
 
 class _Order(msgspec.Struct):
@@ -115,14 +117,14 @@ def _stop(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
     connection.close()
 
 
-def _serve_one(connection: socket.socket, documents: Memo[tuple[pypdfium2.PdfDocument, int]]) -> None:
+def _serve_one(connection: socket.socket, documents: Memo[_Opened]) -> None:
     order = msgspec.msgpack.decode(pipe.receive(connection), type=_Order)
 
-    def open_document() -> tuple[pypdfium2.PdfDocument, int]:
+    def open_document() -> _Opened:
         connection.sendall(pipe.frame(_Reply(needs_file=True)))
         data = (ctypes.c_char * order.num_bytes)()
         pipe.receive_into(connection, memoryview(data))
-        document = pypdfium2.PdfDocument(data)
+        document = open_pdf(data)
         document.init_forms()  # or filled-in fields stay blank
         return document, order.num_bytes
 
@@ -155,7 +157,7 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     _limit(resource.RLIMIT_CORE, 0)
     connection = socket.socket(fileno=sys.stdin.fileno())
-    documents = Memo[tuple[pypdfium2.PdfDocument, int]](max_items=8, max_bytes=_KEPT_BYTES, weigh=itemgetter(1))
+    documents = Memo[_Opened](max_items=8, max_bytes=_KEPT_BYTES, weigh=itemgetter(1))
     with suppress(EOFError, ConnectionError):
         while True:
             _serve_one(connection, documents)
