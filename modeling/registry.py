@@ -34,6 +34,7 @@ class Family:
     towers: dict[TowerName, str] = field(default_factory=dict)
     dialects: str | None = None  # a module that translates other people's layouts into the publisher's
     markup: Markup = Markup()
+    has_fp8_tower: bool = False  # whether its vision tower takes --vision-fp8
 
     def decoder_class(self) -> Any:
         return resolve_name(self.decoder)
@@ -76,6 +77,7 @@ FAMILIES = {
         "processors.families.mimo:MimoProcessor",
         {"vision": "encoder_service.towers.mimo_vit:MimoVit", "audio": "encoder_service.towers.mimo_audio:MimoAudio"},
         markup=_MIMO,
+        has_fp8_tower=True,
     ),
     "KimiK25ForConditionalGeneration": Family(
         "kimi",
