@@ -35,7 +35,7 @@ def warm_up(tower: Tower, batch_cost: int) -> None:
 def load_towers(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> dict[TowerName, Tower]:
     family = checkpoint.family
     if checkpoint.options.vision_fp8:
-        if not family.has_fp8_tower:
+        if family.towers and not family.has_fp8_tower:
             raise SetupError(f"--vision-fp8 is only for MiMo's vision tower, which {checkpoint.name} does not have.")
         if dtype != torch.bfloat16 or not (is_hopper(device) or device.type == "meta"):
             raise SetupError("--vision-fp8 needs a Hopper GPU (H100 or H200) and --dtype bfloat16.")
