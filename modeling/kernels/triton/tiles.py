@@ -82,7 +82,7 @@ def tile_arguments(matrix: Matrix, tile: Tile, dtype: torch.dtype) -> dict[str, 
 
 @triton.jit
 def _await_products(x_rows: tl.tensor, FORMAT: tl.constexpr) -> None:
-    """Triton 3.6 lets a loop unpack into registers that Hopper's tensor cores are still reading (its issue 9433)."""
+    """Triton 3.6 lets a loop unpack into registers that Hopper's tensor cores are still reading."""
     UNPACKS: tl.constexpr = FORMAT != "plain" and x_rows.dtype.element_ty != tl.float32 and x_rows.shape[0] > 8
     if UNPACKS and not INTERPRETED and _has_wgmma() and tl.extra.cuda.num_warps() >= 4:
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
