@@ -15,7 +15,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import httpcore
 import httpx
-import msgspec
+import pybase64
 
 from processors.media.frames import join_frames
 from processors.options import MediaLimits
@@ -58,14 +58,16 @@ def decode_base64(text: str, start: int = 0) -> bytes:
     letters = ""
     try:
         for offset in range(start, len(text), SLICE):
-            letters += text[offset : offset + SLICE].translate(TO_STANDARD)
+            piece = text[offset : offset + SLICE]
+            is_standard = not any(chr(code) in piece for code in TO_STANDARD)  # far quicker than translating
+            letters += piece if is_standard else piece.translate(TO_STANDARD)
             whole = len(letters.rstrip("=")) // 4 * 4
             if "=" in letters[:whole] or len(letters) - whole > 8:
                 raise ValueError
-            data.write(msgspec.convert(letters[:whole], bytes))  # four times as fast as `binascii`
+            data.write(pybase64.b64decode(letters[:whole], validate=True))
             letters = letters[whole:]
         letters = letters.rstrip("=")
-        data.write(msgspec.convert(letters + "=" * (-len(letters) % 4), bytes))
+        data.write(pybase64.b64decode(letters + "=" * (-len(letters) % 4), validate=True))
     except ValueError:
         raise MediaError("The data is not valid base64.") from None
     return data.getvalue()
