@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llm_service.parallel.lanes import AnyLanes, Lanes
 from llm_service.parallel.placement import Placement
+from modeling.streams import Pending
 
 FeedForward = Callable[[Tensor], Tensor]
 
@@ -25,7 +26,7 @@ class RoutedLayer(ABC):
         """Each token's experts and their shares."""
 
     @abstractmethod
-    def run(self, x: Tensor, slots: Tensor, shares: Tensor, num_tokens: int, base: Tensor | None = None) -> Tensor:
+    def run(self, x: Tensor, slots: Tensor, shares: Tensor, num_tokens: int, base: Pending | None = None) -> Tensor:
         """`base` plus the terms of the slots that this rank holds. `x` is some or all of the step's `num_tokens`."""
 
     @abstractmethod

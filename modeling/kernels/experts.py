@@ -7,6 +7,7 @@ from torch import Tensor
 from modeling.kernels.activation import silu_gate
 from modeling.kernels.dispatch import kernel
 from modeling.matrix import Matrix
+from modeling.streams import Pending
 
 FP8_BLOCK = 128  # the side of a block of weights with one scale, and the channels of a rounded token that share one
 
@@ -39,7 +40,7 @@ def run_experts(
     first: int = 0,
     *,
     num_experts: int | None = None,
-    base: Tensor | None = None,
+    base: Pending | None = None,
     fp8_activations: bool = False,
 ) -> Tensor:
     """`base` plus the sum of each token's chosen experts, weighted by their shares.
@@ -60,7 +61,7 @@ def run_experts(
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
             inner = silu_gate.twin(project(x[tokens], gate_up[own]))
             out.index_add_(0, tokens, project(inner, down[own]) * shares[tokens, ranks, None])
-    return (out if base is None else out + base).to(x.dtype)
+    return (out if base is None else out + base.result()).to(x.dtype)
 
 
 def takes_fp8_activations(matrix: Matrix) -> bool:

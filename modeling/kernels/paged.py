@@ -126,8 +126,9 @@ def paged_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     out_factor: float = 1.0,
+    room: Tensor | None = None,
 ) -> Tensor:
-    """[tokens, heads, K width] to [tokens, heads, V width], times `out_factor`.
+    """[tokens, heads, K width] to [tokens, heads, V width], times `out_factor`. The result may be written to `room`.
 
     A query sees the last `window` keys, its own included. `sinks` (float32 [heads]) join each softmax's denominator.
     """
@@ -173,11 +174,18 @@ def latent_attention(
 
 @kernel
 def expanded_attention(
-    q: Tensor, keys: Tensor, shared_keys: Tensor, values: Tensor, sequences: Sequences, scale: float, out_factor: float
+    q: Tensor,
+    keys: Tensor,
+    shared_keys: Tensor,
+    values: Tensor,
+    sequences: Sequences,
+    scale: float,
+    out_factor: float,
+    room: Tensor | None = None,
 ) -> Tensor:
     """MLA with each head's own keys and values, [sequences, positions, heads, width]. Their rows may be strided.
 
-    `shared_keys` has one head, and ends every head's key.
+    `shared_keys` has one head, and ends every head's key. The result may be written to `room`.
     """
     whole_keys = torch.cat((keys, shared_keys.expand(-1, -1, keys.shape[2], -1)), -1)
     table = torch.arange(len(keys), device=q.device)[:, None]

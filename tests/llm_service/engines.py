@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass, field
 
 import torch
@@ -30,6 +31,7 @@ def start(model, device, dtype="float32", overrides=None, **options):
     """`device` may be the `Ranks` of a group."""
     checkpoint = Checkpoint(ModelOptions(str(model), dtype=dtype, hf_overrides=json.dumps(overrides or {})))
     defaults = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 64 << 20}
+    defaults["enforce_eager"] = bool(os.environ.get("EPD_TEST_EAGER"))  # on a GPU, the same tests without graphs
     ranks = device if isinstance(device, Ranks) else Ranks(device)
     return build_engine(checkpoint, EngineOptions(**defaults | options), ranks).engine
 

@@ -38,6 +38,9 @@ class Recorder(TorchDispatchMode):
         Recorder.capturing, calls = None, self.calls
         return lambda: replay(calls)
 
+    def borrow(self, x):
+        return x
+
     def record(self, function, args, kwargs):
         result = function(*args, **kwargs)
         self.calls.append((function, args, kwargs, tree_leaves(result)))

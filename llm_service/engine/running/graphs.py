@@ -43,6 +43,12 @@ class Recorder:
         self._graph.capture_end()
         return self._graph.replay
 
+    def borrow(self, x: Tensor) -> Tensor:
+        """A view of a captured tensor that lets the pool use its memory again. It holds until the next graph runs."""
+        storage = x.untyped_storage()
+        unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), x.device, storage.nbytes())
+        return x.new_empty(0).set_(unowned, x.storage_offset(), x.shape, x.stride())
+
 
 @cache
 def _capture_stream(device: int) -> torch.cuda.Stream:

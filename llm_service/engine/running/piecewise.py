@@ -17,7 +17,7 @@ from llm_service.models.layers.batch import Batch, TokenMixing
 T = TypeVar("T")
 
 # Beyond the last, the device takes longer over a layer than the host takes to launch it.
-_SIZES = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 1792, 2048)
+_SIZES = (32, 64, 128, 192, 256, 384, *range(512, 4096 + 1, 256))
 
 
 class _Gap(NamedTuple):
@@ -26,6 +26,13 @@ class _Gap(NamedTuple):
     function: TokenMixing
     inputs: list[Tensor]
     output: Tensor
+
+    def run(self, batch: Batch, count: int) -> None:
+        batch.gap_output = room = self.output[:count]
+        result = self.function(batch, *(x[:count] for x in self.inputs))
+        batch.gap_output = None
+        if result is not room:
+            room.copy_(result)
 
 
 @dataclass
@@ -45,7 +52,7 @@ class PiecewiseGraphs(Generic[T]):
         self._recorder = graphs.Recorder()
         self._recordings: dict[int, _Recording] = {}
         self._outputs: dict[int, T] = {}
-        self._buffers: dict[tuple, Tensor] = {}  # what crosses a gap; all layers and sizes share them
+        self._buffers: dict[tuple, Tensor] = {}  # for the gaps' outputs; all layers and sizes share them
         with self._recorder.session():
             self._stream, self._batch = padding(self.most)
             for size in reversed(self._sizes):  # the largest first, so that the others fit in its memory
@@ -61,7 +68,7 @@ class PiecewiseGraphs(Generic[T]):
         recording = self._recordings[size]
         for piece, gap in zip(recording.pieces, recording.gaps, strict=False):
             piece()
-            gap.output[:count] = gap.function(batch, *(x[:count] for x in gap.inputs))
+            gap.run(batch, count)
         recording.pieces[-1]()
         return self._outputs[size]
 
@@ -70,10 +77,8 @@ class PiecewiseGraphs(Generic[T]):
         outputs = []
 
         def run_gap(function: TokenMixing, inputs: tuple[Tensor, ...]) -> Tensor:
-            for place, x in enumerate(inputs):
-                self._buffer(place, x)
             output = function(batch, *inputs)
-            outputs.append(self._buffer("output", output))
+            outputs.append(self._buffer(output))
             return output
 
         batch.run_gap = run_gap
@@ -85,7 +90,7 @@ class PiecewiseGraphs(Generic[T]):
         outputs: Iterator[Tensor] = iter(gap_outputs)
 
         def leave_gap(function: TokenMixing, inputs: tuple[Tensor, ...]) -> Tensor:
-            held = [self._buffer(place, x).copy_(x) for place, x in enumerate(inputs)]
+            held = [self._recorder.borrow(x) for x in inputs]
             recording.pieces.append(self._recorder.end())
             recording.gaps.append(_Gap(function, held, next(outputs)))
             self._recorder.begin()
@@ -97,8 +102,8 @@ class PiecewiseGraphs(Generic[T]):
         self._outputs[size] = self._forward(self._stream[:size], batch)
         recording.pieces.append(self._recorder.end())
 
-    def _buffer(self, role: int | str, like: Tensor) -> Tensor:
-        key = role, like.shape[1:], like.dtype
+    def _buffer(self, like: Tensor) -> Tensor:
+        key = like.shape[1:], like.dtype
         if key not in self._buffers:
             self._buffers[key] = like.new_zeros(self.most, *like.shape[1:])
         return self._buffers[key][: len(like)]

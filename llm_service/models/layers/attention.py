@@ -115,5 +115,5 @@ class Attention:
         window = self.state.window
         table = batch.tables[window]
         return paged_attention(
-            q, keys, values, table, batch.sequences, self.scale * k_scale, window, self.sinks, v_scale
+            q, keys, values, table, batch.sequences, self.scale * k_scale, window, self.sinks, v_scale, batch.gap_output
         )

@@ -30,6 +30,7 @@ class Batch:
     # [tokens, levels, hidden], zero at text: level k joins the stream after layer k. May be None if all is text.
     deepstack: Tensor | None = None
     run_gap: Callable[[TokenMixing, tuple[Tensor, ...]], Tensor] | None = None  # set while graphs are captured
+    gap_output: Tensor | None = None  # while they are replayed: a gap's result that lies here need not be copied
 
     def turns(self, frequencies: Tensor) -> Tensor:
         """Computed once a step for the layers that share `frequencies`, which under M-RoPE has a row for each axis."""

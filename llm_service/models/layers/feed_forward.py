@@ -12,6 +12,7 @@ from modeling.kernels.experts import route, run_experts, takes_fp8_activations
 from modeling.linear import Linear
 from modeling.loading.weights import Weights
 from modeling.matrix import Matrix, join_rows, noting_blocks, stack_made
+from modeling.streams import Pending, run_beside
 
 Names = tuple[str, str, str]
 NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -79,7 +80,7 @@ class Experts(RoutedLayer):
         return self._rounds_activations
 
     def __call__(self, x: Tensor) -> Tensor:
-        base = None if self.shared is None else self.shared(x)
+        base = None if self.shared is None else run_beside(self.shared, x)
         self.chosen, shares = self.choose(x)
         return self.run(x, self.placement.slots(self.chosen), shares, len(x), base)
 
@@ -89,7 +90,7 @@ class Experts(RoutedLayer):
             x, self.gate, self.bias, how.top_k, softmax=how.softmax, normalise=how.normalise, factor=how.factor
         )
 
-    def run(self, x: Tensor, slots: Tensor, shares: Tensor, num_tokens: int, base: Tensor | None = None) -> Tensor:
+    def run(self, x: Tensor, slots: Tensor, shares: Tensor, num_tokens: int, base: Pending | None = None) -> Tensor:
         num_pairs = num_tokens * self.routing.top_k
         return run_experts(
             x,

@@ -68,15 +68,17 @@ class LatentAttention:
         if not sequences.extents:
             return self._absorbed(query, table, sequences)
         page_size = self.state.tensors[0].shape[1]
+        ranges = _plan(sequences)
+        room = batch.gap_output if len(ranges) == 1 else None
         outputs = []
-        for first, stop, expands in _plan(sequences):
+        for first, stop, expands in ranges:
             tokens, part = sequences.take(first, stop)
             if expands:
                 num_pages = -(-max(extent.length for extent in part.extents) // page_size)
-                outputs.append(self._expanded(query[tokens], table[first:stop, :num_pages], part))
+                outputs.append(self._expanded(query[tokens], table[first:stop, :num_pages], part, room))
             else:
                 outputs.append(self._absorbed(query[tokens], table[first:stop], part))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, out=batch.gap_output)
 
     def _absorbed(self, query: Tensor, table: Tensor, sequences: Sequences) -> Tensor:
         """Takes the queries into the latent space, so that all heads read the cache as it is."""
@@ -87,7 +89,7 @@ class LatentAttention:
         mixed = latent_attention(absorbed, rotary, cache, table, sequences, self.scale * scale, scale)
         return _per_head(mixed, self.value_up.mT)
 
-    def _expanded(self, query: Tensor, table: Tensor, sequences: Sequences) -> Tensor:
+    def _expanded(self, query: Tensor, table: Tensor, sequences: Sequences, room: Tensor | None) -> Tensor:
         """Makes every head's keys and values, with which attention takes under a third of the arithmetic."""
         (cache,) = self.state.tensors
         scale = self.state.scales[0]
@@ -102,7 +104,9 @@ class LatentAttention:
             both = F.linear(latent.flatten(0, 2), self.up[heads].flatten(0, 1)).view(*rows.shape[:2], -1, width)
             keys, values = both.split([plain, width - plain], -1)
             outputs.append(
-                expanded_attention(query[:, heads], keys, shared_keys, values, sequences, self.scale * scale, scale)
+                expanded_attention(
+                    query[:, heads], keys, shared_keys, values, sequences, self.scale * scale, scale, room
+                )
             )
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 

@@ -120,7 +120,7 @@ def rotate_and_store(
 
 def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, sequences: paged.Sequences, scale: float,
-    window: int | None = None, sinks: Tensor | None = None, out_factor: float = 1.0,
+    window: int | None = None, sinks: Tensor | None = None, out_factor: float = 1.0, room: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     if k_cache.dtype != q.dtype:
         return paged.paged_attention.twin(q, k_cache, v_cache, table, sequences, scale, window, sinks, out_factor)

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from modeling.kernels.triton.fp8 import widen_pairs
 from modeling.kernels.triton.key_splits import NOTHING, find_split, new_tokens
-from modeling.kernels.triton.overlap import await_inputs
+from modeling.kernels.triton.overlap import LINE_BITS, await_inputs, prefetch_lines
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -51,6 +51,23 @@ def _load_cached(rows: tl.tensor, dtype: tl.constexpr, WIDTH: tl.constexpr) -> t
 
 
 @triton.jit
+def _cells(pages: tl.tensor, keys: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """Where these keys lie in the cache."""
+    held = keys.to(tl.uint32)
+    if PAGE:
+        return (tl.load(pages + held // PAGE).to(tl.uint32) * PAGE + held % PAGE).to(tl.int64)
+    else:
+        return held.to(tl.int64)
+
+
+@triton.jit
+def _prefetch_rows(rows: tl.tensor, WIDTH: tl.constexpr) -> None:
+    COUNT: tl.constexpr = WIDTH // 2 if rows.dtype.element_ty == tl.int16 else WIDTH
+    for start in tl.static_range(0, COUNT, LINE_BITS // rows.dtype.element_ty.primitive_bitwidth):
+        prefetch_lines(rows + start)
+
+
+@triton.jit
 def _add_scores(scores: tl.tensor, queries: tl.tuple, keys: tl.tuple) -> tl.tensor:
     for part in tl.static_range(len(keys)):
         scores = tl.dot(queries[part], keys[part].T, scores, input_precision="ieee")
@@ -81,11 +98,7 @@ def _attend_keys(
     for start in range(begin, end, KEYS):
         keys = start + tl.arange(0, KEYS)
         # Past the end, the last key is read again and hidden below.
-        held = (tl.minimum(keys, end - 1) if MASKED else keys).to(tl.uint32)
-        if PAGE:
-            cells = (tl.load(pages + held // PAGE).to(tl.uint32) * PAGE + held % PAGE).to(tl.int64)
-        else:
-            cells = held.to(tl.int64)
+        cells = _cells(pages, tl.minimum(keys, end - 1) if MASKED else keys, PAGE)
         fronts = _load_cached(k_front + cells * front_stride, dtype, FRONT)
         scores = _add_scores(tl.zeros((peak.shape[0], KEYS), tl.float32), q_front, fronts)
         if BACK:
@@ -120,6 +133,7 @@ def attend(
     out_factor: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     FRONT: tl.constexpr, BACK: tl.constexpr, VALUE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     MIN_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, MASK_ALL: tl.constexpr, CAUSAL: tl.constexpr,
+    FETCHED: tl.constexpr,
 ) -> None:  # fmt: skip
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the last rows see the most keys, and start first
     kv_head = tl.program_id(0) % KV_HEADS
@@ -136,6 +150,27 @@ def attend(
             return
     length = tl.load(lengths + first_sequence + sequence)
     first_token, num_new = new_tokens(starts, first_sequence + sequence)
+    first_position = length - num_new + block * ROWS // GROUP
+    begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    end = tl.minimum(length - num_new + (block * ROWS + ROWS - 1) // GROUP + 1, length) if CAUSAL else length
+    if parts is not None:
+        num_tiles = tl.cdiv(end - begin, KEYS)
+        end = tl.minimum(end, begin + (item - first_item + 1) * num_tiles // splits * KEYS)
+        begin += (item - first_item) * num_tiles // splits * KEYS
+
+    pages = table + (first_sequence + sequence).to(tl.int64) * table_stride if PAGE else None
+    first_cell = 0 if PAGE else sequence.to(tl.int64) * table_stride
+    k_front += first_cell * FRONT_CELL + kv_head * FRONT_HEAD
+    if BACK:
+        k_back += first_cell * BACK_CELL + kv_head * BACK_HEAD
+    if values is not None:
+        values += first_cell * VALUE_CELL + kv_head * VALUE_HEAD
+    if FETCHED:
+        cells = _cells(pages, tl.maximum(tl.minimum(begin + tl.arange(0, FETCHED), end - 1), 0), PAGE)
+        _prefetch_rows(k_front + cells * FRONT_CELL, FRONT + BACK)  # in a page, the back follows the front
+        if values is not None:
+            _prefetch_rows(values + cells * VALUE_CELL, VALUE)
+
     await_inputs()  # item 0 always gets here
     if parts is not None and (item == first_item) & (tl.program_id(0) == 0):
         tl.store(spans + 2 * sequence, first_item)
@@ -149,14 +184,6 @@ def attend(
     tokens = (first_token + new).to(tl.int64)
     positions = length - num_new + new
 
-    first_position = length - num_new + block * ROWS // GROUP
-    begin = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
-    end = tl.minimum(length - num_new + (block * ROWS + ROWS - 1) // GROUP + 1, length) if CAUSAL else length
-    if parts is not None:
-        num_tiles = tl.cdiv(end - begin, KEYS)
-        end = tl.minimum(end, begin + (item - first_item + 1) * num_tiles // splits * KEYS)
-        begin += (item - first_item) * num_tiles // splits * KEYS
-
     IS_FP8: tl.constexpr = k_front.dtype.element_ty == tl.int16
     q_front = _load_queries(front + tokens * front_token + heads * front_head, FRONT, IS_FP8)
     q_back = _load_queries(back + tokens * back_token + heads * back_head, BACK, IS_FP8) if BACK else None
@@ -168,13 +195,6 @@ def attend(
     zeros = tl.zeros((ROWS, _padded(VALUE // 2 if IS_FP8 else VALUE)), tl.float32)
     state = peak, mass, (zeros, zeros) if IS_FP8 else (zeros,)
 
-    pages = table + (first_sequence + sequence).to(tl.int64) * table_stride if PAGE else None
-    first_cell = 0 if PAGE else sequence.to(tl.int64) * table_stride
-    k_front += first_cell * FRONT_CELL + kv_head * FRONT_HEAD
-    if BACK:
-        k_back += first_cell * BACK_CELL + kv_head * BACK_HEAD
-    if values is not None:
-        values += first_cell * VALUE_CELL + kv_head * VALUE_HEAD
     strides = FRONT_CELL, BACK_CELL, VALUE_CELL
     if not MASK_ALL:
         seen_by_all = tl.maximum(tl.minimum(end, first_position + 1) // KEYS * KEYS, begin)

@@ -19,6 +19,7 @@ from modeling.kernels.triton.matmul import add_parts
 from modeling.kernels.triton.overlap import await_inputs, can_overlap, finish_beside
 from modeling.kernels.triton.sorting import SortedPairs, find_tile, num_programs, sort_pairs
 from modeling.matrix import Matrix
+from modeling.streams import Pending
 
 BLOCK = tl.constexpr(FP8_BLOCK)
 TAIL = tl.constexpr(64)  # a smaller tile of tokens, for an expert's last few
@@ -52,7 +53,7 @@ def run_fp8_experts(
     chosen: Tensor,
     shares: Tensor,
     first: int,
-    base: Tensor | None,
+    base: Pending | None,
     tokens_each: int,
 ) -> Tensor:
     top_k = chosen.shape[1]

@@ -20,6 +20,7 @@ from modeling.kernels.triton.unpacking import (
     scale_rows,
 )
 from modeling.matrix import Matrix
+from modeling.streams import Pending
 
 _MOST_AHEAD = 2 << 20  # bytes of an expert's second matrix that are brought into the L2 cache during its first
 
@@ -35,7 +36,7 @@ def choose_row_tile(matrix: Matrix, role: Literal["dense", "up", "down"]) -> Row
     if matrix.format == "int4":
         return RowTile(8, min(inputs, 2048), 1 if inputs <= 1024 else 2)
     if role == "down" and inputs <= 256:
-        return RowTile(32, inputs, 8) if matrix.format == "fp8" else RowTile(16, inputs, 2)
+        return RowTile(32, inputs, 16) if matrix.format == "fp8" else RowTile(16, inputs, 2)
     if inputs > 4096:
         return RowTile(4, 2048, 2) if role == "up" else RowTile(4, 1024, 4)
     return RowTile(max(4096 // max(inputs, 256), 2 if role == "up" else 1), inputs, 4)
@@ -55,7 +56,7 @@ def matvec(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def run_unsorted_experts(
-    x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor, first: int, base: Tensor | None
+    x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor, first: int, base: Pending | None
 ) -> Tensor:
     """`run_experts` for so few tokens that two seldom choose one expert."""
     top_k = chosen.shape[1]
@@ -69,8 +70,9 @@ def run_unsorted_experts(
     out = x.new_empty(len(x), down.num_outputs)
     tile = choose_row_tile(down, "down")
     _down[triton.cdiv(down.num_outputs, tile.outputs), len(x)](
-        inner, out, base, chosen, shares, first, EXPERTS=len(down.data), TOP_K=top_k, **_arguments(down, tile)
-    )
+        inner, out, base and base.result().contiguous(), chosen, shares, first,
+        EXPERTS=len(down.data), TOP_K=top_k, **_arguments(down, tile),
+    )  # fmt: skip
     return out
 
 

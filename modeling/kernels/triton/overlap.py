@@ -11,6 +11,8 @@ from triton.language.target_info import cuda_capability_geq
 
 from modeling.kernels.triton.card import INTERPRETED, this_card
 
+LINE_BITS = tl.constexpr(1024)  # of the L2 cache
+
 
 def can_overlap() -> bool:
     return this_card().capability >= 90
@@ -40,6 +42,13 @@ def finish_beside() -> None:
     """
     if not INTERPRETED and cuda_capability_geq(9) and (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch_lines(places: tl.tensor) -> None:
+    """Starts to bring the line at each of these pointers into the L2 cache."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -19,6 +19,7 @@ from modeling.kernels.triton.overlap import can_overlap
 # A prefill with this many new tokens first copies its keys and values out of their pages, which it reads faster.
 LEAST_GATHERED = 2048
 _MOST_GATHERED_BYTES = 512 << 20
+_FETCHED_KEYS = 128  # of a decode's program, brought into the L2 cache while the kernels before it still run
 
 
 class Tile(NamedTuple):
@@ -81,11 +82,15 @@ def choose_tile(num_rows: int, queries: Queries, cache: Cache, *, short: bool) -
 def _decode_tile(num_rows: int, window: int | None, cache: Cache) -> Tile:
     rows = min(max(triton.next_power_of_2(num_rows), 16), 64 if this_card().is_hopper else 32)
     is_fp8 = cache.k_front.element_size() == 1
+    # With one KV head, as a rank of many has, a single program with more keys in flight uses a processor best.
+    is_alone = this_card().is_hopper and cache.k_front.shape[2] == 1 and not is_fp8
     if cache.key_width > 256:
         if rows > 16:
             return Tile(rows, keys=32, warps=8, depth=3, min_keys=64)
-        keys = 64 if is_fp8 else 32
-        return Tile(rows, keys, warps=4, depth=3, occupancy=2, min_keys=keys)
+        keys = 64 if is_fp8 or is_alone else 32
+        return Tile(rows, keys, warps=4, depth=3, occupancy=1 if is_alone else 2, min_keys=keys)
+    if is_alone and rows == 16:
+        return Tile(rows, 128, warps=4, depth=2, occupancy=2) if window else Tile(rows, 64, 4, depth=4, min_keys=64)
     keys = 128 if is_fp8 else 64
     return Tile(rows, keys, warps=4, depth=3, occupancy=2, min_keys=128 if window else keys)
 
@@ -116,9 +121,10 @@ def paged_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     out_factor: float = 1.0,
+    room: Tensor | None = None,
 ) -> Tensor:
     front = 1 << (q.shape[2].bit_length() - 1)
-    out = _new_output(q, v_cache.shape[3], sequences)
+    out = _new_output(q, v_cache.shape[3], sequences, room)
     queries = Queries(q[..., :front], q[..., front:], out, sequences, scale, out_factor, window, sinks)
     paged = Cache(k_cache[..., :front], k_cache[..., front:], v_cache, table)
     if window or sequences.max_new < LEAST_GATHERED or not sequences.extents:
@@ -155,19 +161,28 @@ def latent_attention(
 
 
 def expanded_attention(
-    q: Tensor, keys: Tensor, shared_keys: Tensor, values: Tensor, sequences: Sequences, scale: float, out_factor: float
+    q: Tensor,
+    keys: Tensor,
+    shared_keys: Tensor,
+    values: Tensor,
+    sequences: Sequences,
+    scale: float,
+    out_factor: float,
+    room: Tensor | None = None,
 ) -> Tensor:
     front = keys.shape[3]
-    out = _new_output(q, values.shape[3], sequences)
+    out = _new_output(q, values.shape[3], sequences, room)
     queries = Queries(q[..., :front], q[..., front:], out, sequences, scale, out_factor)
     cache = Cache(keys, shared_keys.expand(-1, -1, q.shape[1], -1), values, table=None)
     _launch(queries, cache, 0, len(sequences.lengths), sequences.max_new)
     return out
 
 
-def _new_output(q: Tensor, width: int, sequences: Sequences) -> Tensor:
-    has_spare_rows = sequences.max_short > 1 and not sequences.extents
-    return (q.new_zeros if has_spare_rows else q.new_empty)(*q.shape[:2], width)
+def _new_output(q: Tensor, width: int, sequences: Sequences, room: Tensor | None = None) -> Tensor:
+    shape = *q.shape[:2], width
+    if sequences.max_short > 1 and not sequences.extents:  # some rows belong to no sequence
+        return q.new_zeros(shape)
+    return room if room is not None and room.shape == shape else q.new_empty(shape)
 
 
 def _launch_all(queries: Queries, cache: Cache) -> Tensor:
@@ -211,6 +226,7 @@ def _launch(queries: Queries, cache: Cache, first: int, count: int, max_new: int
         FRONT=front.shape[2], BACK=back.shape[2], VALUE=out.shape[2], ROWS=tile.rows, KEYS=tile.keys,
         MIN_KEYS=tile.min_keys, SEQUENCES=max(triton.next_power_of_2(count), 256) if is_split else 0,
         MASK_ALL=short or bool(queries.window), CAUSAL=sequences.is_causal, num_warps=tile.warps,
+        FETCHED=_FETCHED_KEYS if short and can_overlap() else 0,
         num_stages=tile.depth if table is None else 2 * tile.depth - 1,  # the page table takes half of the stages
         launch_pdl=can_overlap(),
     )  # fmt: skip

@@ -19,6 +19,8 @@ def choose_router_tile(num_tokens: int, gate: Tensor, dtype: torch.dtype) -> tup
     """And into how many programs a row's inputs are split."""
     if dtype == torch.float32:
         return Tile(32, 16, 128, 4, 3), 8
+    if num_tokens <= 8:
+        return Tile(8, 32, 128, 2, 3), 16
     return Tile(32 if num_tokens <= 64 else 64, 64, 128, 4, 2), 16
 
 

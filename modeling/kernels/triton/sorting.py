@@ -17,20 +17,21 @@ class SortedPairs(NamedTuple):
     order: Tensor  # int32: the pairs whose experts are held here, by expert
     tiles: Tensor  # int32 [tiles, expert | begin | end]: places in `order`, of which a tile takes the first it can
     shares: Tensor  # with zeros for the choices that are not held here
+    tile_tokens: int
 
 
 def sort_pairs(chosen: Tensor, shares: Tensor, first: int, num_experts: int, tile_tokens: int) -> SortedPairs:
     num_tokens, top_k = chosen.shape
     num_pairs = chosen.numel()
     num_tiles = min(num_pairs, num_pairs // tile_tokens + num_experts)
-    pairs = SortedPairs(chosen.new_empty(num_pairs), chosen.new_empty(num_tiles, 3), torch.empty_like(shares))
+    outputs = chosen.new_empty(num_pairs), chosen.new_empty(num_tiles, 3), torch.empty_like(shares)
     block = 128 if num_tokens <= 256 else 512
     _sort[(num_experts,)](
-        chosen, shares, *pairs, num_tokens, num_tiles, first,
+        chosen, shares, *outputs, num_tokens, num_tiles, first,
         TOP_K=top_k, CHOICES=triton.next_power_of_2(top_k), TILE_TOKENS=tile_tokens, BLOCK=block,
         launch_pdl=can_overlap(),
     )  # fmt: skip
-    return pairs
+    return SortedPairs(*outputs, tile_tokens)
 
 
 def num_programs(pairs: SortedPairs, num_columns: int, band: int) -> int:
@@ -80,10 +81,10 @@ def _sort(
 
 
 @triton.jit
-def find_tile(tiles: tl.tensor, num_tiles: tl.tensor, band: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+def find_tile(tiles: tl.tensor, num_tiles: tl.tensor, band: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's expert, its first place in `order`, the expert's pairs from there on, and its column."""
-    tile = tl.program_id(0) // (band * COLUMNS) * band + tl.program_id(0) % band
+    tile = tl.program_id(0) // (band * columns) * band + tl.program_id(0) % band
     expert = tl.load(tiles + 3 * tile, tile < num_tiles, 0).to(tl.int64)
     begin = tl.load(tiles + 3 * tile + 1, tile < num_tiles, 0)
     end = tl.load(tiles + 3 * tile + 2, tile < num_tiles, 0)
-    return expert, begin, end - begin, tl.program_id(0) // band % COLUMNS
+    return expert, begin, end - begin, tl.program_id(0) // band % columns

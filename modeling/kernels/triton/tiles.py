@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    joins_phases: bool = False  # INT4: one product for all four, which pays where a program has a processor to itself
 
 
 def choose_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
@@ -70,9 +71,9 @@ def fitted(tile: Tile, matrix: Matrix) -> Tile:
 
 
 def tile_arguments(matrix: Matrix, tile: Tile, dtype: torch.dtype) -> dict[str, Any]:
+    """`PHASES` is the number of products that a tile of INT4 phases takes, and 0 for inputs in their own order."""
     return matrix_arguments(matrix, tile.inputs) | {
-        "PHASED": takes_phases(matrix, dtype),
-        "TILE_TOKENS": tile.tokens,
+        "PHASES": 0 if not takes_phases(matrix, dtype) else 1 if tile.joins_phases else 4,
         "TILE_OUT": tile.outputs,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
@@ -95,68 +96,89 @@ def _has_wgmma() -> bool:
 
 @triton.jit
 def _load_tokens(
-    x_rows: tl.tensor, live: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
-) -> tl.tensor:
-    """[TILE, tokens] at the `step`-th tile of inputs. Zeros past `WIDTH`, and for tokens that are not `live`."""
-    columns = step * TILE + tl.arange(0, TILE)[None, :]
-    wanted = live[:, None] if WIDTH % TILE == 0 else live[:, None] & (columns < WIDTH)
-    return tl.load(x_rows[:, None] + columns, wanted, 0.0).T
+    x_rows: tl.tensor, live: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    RUNS: tl.constexpr = 1,
+) -> tl.tensor:  # fmt: skip
+    """[RUNS * TILE, tokens]: the `step`-th tile of each run of `WIDTH` inputs. Zeros past a run, and unless `live`."""
+    places = tl.arange(0, RUNS * TILE)
+    within = step * TILE + places % TILE
+    columns = tl.max_contiguous(places // TILE * WIDTH + within, TILE)
+    wanted = live[:, None] if WIDTH % TILE == 0 else live[:, None] & (within < WIDTH)[None, :]
+    return tl.load(x_rows[:, None] + columns[None, :], wanted, 0.0).T
 
 
 @triton.jit
 def load_inputs(
-    x_rows: tl.tensor,
-    live: tl.tensor,
-    step: tl.tensor,
-    INPUTS: tl.constexpr,
-    TILE_IN: tl.constexpr,
-    PHASED: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The `step`-th tile of the tokens that begin at `x_rows`: whole, or in its four phases."""
-    if PHASED:
-        PHASE: tl.constexpr = INPUTS // 4
+    x_rows: tl.tensor, live: tl.tensor, step: tl.tensor,
+    INPUTS: tl.constexpr, TILE_IN: tl.constexpr, PHASES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The `step`-th tile of the tokens that begin at `x_rows`, as an operand for each of its products."""
+    PHASE: tl.constexpr = INPUTS // 4
+    if PHASES == 4:
         return (
             _load_tokens(x_rows, live, step, PHASE, TILE_IN // 4),
             _load_tokens(x_rows + PHASE, live, step, PHASE, TILE_IN // 4),
             _load_tokens(x_rows + 2 * PHASE, live, step, PHASE, TILE_IN // 4),
             _load_tokens(x_rows + 3 * PHASE, live, step, PHASE, TILE_IN // 4),
         )
+    elif PHASES == 1:
+        return (_load_tokens(x_rows, live, step, PHASE, TILE_IN // 4, RUNS=4),)
     else:
         return (_load_tokens(x_rows, live, step, INPUTS, TILE_IN),)
 
 
 @triton.jit
-def add_products(
-    total: tl.tensor, inputs: tl.tuple, data: tl.tensor, scale: tl.tensor, rows: tl.tensor,
-    step: tl.tensor, FORMAT: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    TILE_IN: tl.constexpr, PHASED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    if PHASED:
-        weights = load_phases(data, scale, rows, step, INPUTS, GROUP, RUN, TILE_IN)
+def load_operands(
+    data: tl.tensor, scale: tl.tensor, rows: tl.tensor, step: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, TILE_IN: tl.constexpr, PHASES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The weights that go with `load_inputs`."""
+    if PHASES == 4:
+        return load_phases(data, scale, rows, step, INPUTS, GROUP, RUN, TILE_IN)
+    elif PHASES == 1:
+        first, second, third, fourth = load_phases(data, scale, rows, step, INPUTS, GROUP, RUN, TILE_IN)
+        joined = tl.join(tl.join(first, third), tl.join(second, fourth))
+        return (joined.permute(0, 2, 3, 1).reshape(rows.shape[0], TILE_IN),)
     else:
-        weights = (load_weights(data, scale, rows, step, inputs[0].dtype, FORMAT, INPUTS, GROUP, RUN, TILE_IN),)
-    for phase in tl.static_range(4 if PHASED else 1):
+        return (load_weights(data, scale, rows, step, dtype, FORMAT, INPUTS, GROUP, RUN, TILE_IN),)
+
+
+@triton.jit
+def add_products(total: tl.tensor, weights: tl.tuple, inputs: tl.tuple) -> tl.tensor:
+    for phase in tl.static_range(len(weights)):
         total = tl.dot(weights[phase], inputs[phase], total, input_precision="ieee")
     return total
 
 
 @triton.jit
-def finish_products(total: tl.tensor, row_scale: tl.tensor, rows: tl.tensor, PHASED: tl.constexpr) -> tl.tensor:
-    if PHASED:
+def finish_products(total: tl.tensor, row_scale: tl.tensor, rows: tl.tensor, PHASES: tl.constexpr) -> tl.tensor:
+    if PHASES:
         total *= UNPACKED_FACTOR
     return scale_rows(total, row_scale, rows)
 
 
 @triton.jit
 def multiply(
-    x_rows: tl.tensor, live: tl.tensor, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor, rows: tl.tensor,
+    x_rows: tl.tuple, live: tl.tuple, data: tl.tensor, scale: tl.tensor, row_scale: tl.tensor, rows: tl.tensor,
     first_step: tl.tensor, last_step: tl.tensor, FORMAT: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
-    RUN: tl.constexpr, TILE_IN: tl.constexpr, PHASED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """float32 [rows, tokens]: the matrix's `rows` times the tokens at `x_rows`, over a range of input tiles."""
-    total = tl.zeros((rows.shape[0], x_rows.shape[0]), tl.float32)
+    RUN: tl.constexpr, TILE_IN: tl.constexpr, PHASES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """float32 [rows, tokens]: the matrix's `rows` times the tokens at `x_rows`, over a range of input tiles.
+
+    The tokens come in one part or two, so that a tile need not be a power of two. Both use the same unpacked weights.
+    """
+    dtype: tl.constexpr = x_rows[0].dtype.element_ty
+    front = tl.zeros((rows.shape[0], x_rows[0].shape[0]), tl.float32)
+    if len(x_rows) == 2:
+        back = tl.zeros((rows.shape[0], x_rows[1].shape[0]), tl.float32)
     for step in range(first_step, last_step):
-        _await_products(x_rows, FORMAT)
-        inputs = load_inputs(x_rows, live, step, INPUTS, TILE_IN, PHASED)
-        total = add_products(total, inputs, data, scale, rows, step, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASED)
-    return finish_products(total, row_scale, rows, PHASED)
+        _await_products(x_rows[0], FORMAT)
+        inputs = load_inputs(x_rows[0], live[0], step, INPUTS, TILE_IN, PHASES)
+        weights = load_operands(data, scale, rows, step, dtype, FORMAT, INPUTS, GROUP, RUN, TILE_IN, PHASES)
+        if len(x_rows) == 2:
+            back = add_products(back, weights, load_inputs(x_rows[1], live[1], step, INPUTS, TILE_IN, PHASES))
+        front = add_products(front, weights, inputs)
+    if len(x_rows) == 2:
+        return finish_products(front, row_scale, rows, PHASES), finish_products(back, row_scale, rows, PHASES)
+    else:
+        return (finish_products(front, row_scale, rows, PHASES),)

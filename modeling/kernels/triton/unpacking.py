@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.fp8 import readable, widen
-from modeling.kernels.triton.overlap import prefetch
+from modeling.kernels.triton.overlap import await_inputs, can_overlap, prefetch
 from modeling.matrix import NF4, Matrix
 
 
@@ -29,7 +29,7 @@ def matrix_arguments(matrix: Matrix, tile_inputs: int) -> dict[str, Any]:
 def unpack(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     out = matrix.data.new_empty(matrix.num_outputs, matrix.num_inputs, dtype=dtype)
     grid = triton.cdiv(matrix.num_inputs, 256), triton.cdiv(matrix.num_outputs, 16)
-    _unpack[grid](out, TILE_OUT=16, **matrix_arguments(matrix, tile_inputs=256))
+    _unpack[grid](out, TILE_OUT=16, launch_pdl=can_overlap(), **matrix_arguments(matrix, tile_inputs=256))
     return out
 
 
@@ -141,10 +141,10 @@ def scale_rows(products: tl.tensor, row_scale: tl.tensor, rows: tl.tensor) -> tl
 @triton.jit
 def prefetch_rows(
     data: tl.tensor, scale: tl.tensor, first: tl.tensor, count: tl.tensor,
-    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
+    FORMAT: tl.constexpr, num_rows: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = INPUTS if FORMAT == "plain" or FORMAT == "fp8" or FORMAT == "fp8_blocks" else INPUTS // 2
-    count = tl.minimum(count, OUTPUTS - first)
+    count = tl.minimum(count, num_rows - first)
     prefetch(data + first.to(tl.int64) * WIDTH, count * WIDTH)
     if scale is not None and FORMAT != "fp8_blocks":
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
@@ -162,4 +162,5 @@ def _unpack(
     columns = step * TILE_IN + tl.arange(0, TILE_IN)
     values = load_weights(data, scale, rows, step, out.dtype.element_ty, FORMAT, INPUTS, GROUP, RUN, TILE_IN)
     values = scale_rows(values.to(tl.float32), row_scale, rows)
+    await_inputs()
     tl.store(out + rows[:, None] * INPUTS + columns[None, :], values, (columns < INPUTS)[None, :])

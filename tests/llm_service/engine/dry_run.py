@@ -33,6 +33,9 @@ class IdleRecorder:
     def end(self):
         return lambda: None
 
+    def borrow(self, x):
+        return x
+
 
 def download_zeros(download, tensors):
     download._tensors = [torch.zeros_like(tensor, device="cpu") for tensor in tensors]

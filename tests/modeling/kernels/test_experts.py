@@ -5,11 +5,12 @@ import torch
 
 from modeling.kernels.activation import silu_gate
 from modeling.kernels.experts import route, run_experts, takes_fp8_activations
-from modeling.kernels.triton import experts as experts_triton
-from modeling.kernels.triton import fp8_experts
+from modeling.kernels.triton import expert_tilings, fp8_experts
+from modeling.kernels.triton.expert_tilings import Tiling
 from modeling.kernels.triton.sorting import sort_pairs
 from modeling.kernels.triton.tiles import Tile
 from modeling.matrix import noting_blocks
+from modeling.streams import run_beside
 from tests.modeling.kernels.matrices import random_matrix
 from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, on_gpu, strided
 
@@ -55,7 +56,8 @@ def test_experts(device, dtype, format, width, num_tokens):
 @pytest.mark.parametrize("num_tokens", [1, 5])
 def test_int4_in_phases_beside_a_shared_expert(device, dtype, num_tokens):
     experts = make_experts("int4", 3, 64, 192, dtype=dtype, device=device)
-    x, base = torch.randn(2, num_tokens, 192, dtype=dtype, device=device)
+    x = torch.randn(num_tokens, 192, dtype=dtype, device=device)
+    base = run_beside(torch.sin, x)
     args = x, *experts, *choose(num_tokens, 5, 2, device), 1
     assert_rows_close(run_experts.triton(*args, base=base), run_experts.twin(*args, base=base))
 
@@ -110,17 +112,31 @@ def widened(rounded):
 
 
 def test_an_expert_that_overflows_the_largest_tile(device, monkeypatch):
-    monkeypatch.setattr(experts_triton, "choose_tile", lambda *_: Tile(256, 16, 16, 8, 1))
+    monkeypatch.setattr(expert_tilings, "choose_tile", lambda *_: Tile(256, 16, 16, 8, 1))
     experts = make_experts("plain", 2, 8, 16, dtype=torch.float32, device=device)
     chosen = (torch.randperm(290, device=device) < 33).int()[:, None]  # 256 + 1 tokens, and one past the short tile
     args = torch.randn(290, 16, device=device), *experts, chosen, torch.rand(290, 1, device=device)
     assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
 
 
+@pytest.mark.parametrize(("format", "joins_phases"), [("plain", False), ("int4", False), ("int4", True)])
+def test_tiles_of_two_parts_that_the_second_product_takes_in_pieces(device, monkeypatch, format, joins_phases):
+    up = Tiling(Tile(96, 64, 128, 4, 2, joins_phases), tails=(16, 48))
+    down = Tiling(Tile(48, 64, 64, 4, 2, joins_phases), columns=2, tails=(32,))
+    monkeypatch.setattr("modeling.kernels.triton.experts.choose_tilings", lambda *_: (up, down))
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    counts = torch.tensor([16, 0, 17, 33, 49, 97], device=device)
+    chosen = torch.arange(6, device=device).repeat_interleave(counts)[torch.randperm(212, device=device)].int()[:, None]
+    x = torch.randn(212, 192, dtype=dtype, device=device)
+    args = x, *make_experts(format, 6, 64, 192, dtype=dtype, device=device), chosen, torch.rand(212, 1, device=device)
+    assert_rows_close(run_experts.triton(*args), run_experts.twin(*args))
+
+
 @pytest.mark.parametrize("first", [0, 3])
-def test_padding_and_other_ranks_choices_add_nothing(device, first):
+@pytest.mark.parametrize("num_tokens", [3, 16, 17, 140])
+def test_padding_and_other_ranks_choices_add_nothing(device, first, num_tokens):
     experts = make_experts("plain", 3, 8, 16, dtype=torch.float32, device=device)
-    x, (chosen, shares) = torch.randn(140, 16, device=device), choose(140, 24, 8, device)
+    x, (chosen, shares) = torch.randn(num_tokens, 16, device=device), choose(num_tokens, 24, 8, device)
     x[-2:], chosen[-2:], shares[-2:] = torch.nan, -1, torch.nan
     chosen[chosen == first + 1] = 23  # an expert that nobody chose
     args = x, *experts, chosen, shares, first
@@ -151,6 +167,18 @@ def test_published_sizes(device, format, count, width, hidden, top_k, tokens_eac
 
 
 @needs_gpu
+@pytest.mark.parametrize(("format", "hidden"), [("fp8", 4096), ("int4", 7168)])
+@pytest.mark.parametrize("num_tokens", [3, 8, 9, 100, 333, 640, 1100, 1400, 2100])
+def test_narrow_experts_of_one_rank(device, format, hidden, num_tokens):
+    experts = make_experts(format, 48, 256, hidden, dtype=torch.bfloat16, device=device)
+    x = torch.randn(num_tokens, hidden, dtype=torch.bfloat16, device=device)
+    args = x, *experts, *choose(num_tokens, 64, 8, device), 8
+    out = run_experts.triton(*args, num_experts=64)
+    assert_rows_close(out, run_experts.twin(*args))
+    assert all(torch.equal(out, run_experts.triton(*args, num_experts=64)) for _ in range(4))
+
+
+@needs_gpu
 @pytest.mark.parametrize("num_tokens", [100, 3000])
 def test_routing_at_a_published_size_keeps_float32_precision(device, num_tokens):
     x, gate = torch.randn(num_tokens, 7168, device=device).bfloat16(), torch.randn(384, 7168, device=device) / 85
@@ -166,7 +194,9 @@ def test_a_graph_follows_new_routing(device):
     x, gate = torch.randn(3, 96, dtype=torch.bfloat16, device=device), torch.randn(4, 96, device=device)
 
     def step():
-        return run_experts.triton(x, *experts, *route.triton(x, gate, None, 2, softmax=True, normalise=True, factor=1))
+        base = run_beside(torch.sin, x)
+        routing = route.triton(x, gate, None, 2, softmax=True, normalise=True, factor=1)
+        return run_experts.triton(x, *experts, *routing, base=base)
 
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

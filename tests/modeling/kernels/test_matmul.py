@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from modeling.kernels.matmul import packed_matmul
+from modeling.kernels.triton.thin_matmul import thin_matmul
 from tests.modeling.kernels.matrices import random_matrix
 from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, strided
 
@@ -25,6 +26,26 @@ def test_sizes_that_end_inside_a_tile(device, dtype, format, group, num_tokens, 
 @pytest.mark.parametrize(("num_tokens", "inputs"), [(1, 288), (17, 160), (257, 32)], ids=["one", "whole", "unpacked"])
 def test_other_codes_of_four_bits(device, dtype, format, num_tokens, inputs):
     check(random_matrix(format, 70, inputs, dtype=dtype, device=device), num_tokens, dtype, device)
+
+
+@pytest.mark.parametrize("format", ["plain", "fp8"])
+@pytest.mark.parametrize(("num_tokens", "inputs"), [(2, 512), (8, 1536)])
+def test_slices_of_inputs(device, format, num_tokens, inputs):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    matrix = random_matrix(format, 21, inputs, dtype=dtype, device=device)
+    x = strided(num_tokens, inputs, dtype=dtype, device=device)
+    assert_rows_close(thin_matmul(x, matrix), packed_matmul.twin(x, matrix))
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("format", "outputs", "inputs"), [("fp8", 1856, 4096), ("plain", 1030, 1536), ("plain", 7168, 1024)]
+)
+@pytest.mark.parametrize("num_tokens", [3, 8, 9])
+def test_the_small_matrices_of_one_rank(device, format, outputs, inputs, num_tokens):
+    check(
+        random_matrix(format, outputs, inputs, dtype=torch.bfloat16, device=device), num_tokens, torch.bfloat16, device
+    )
 
 
 @needs_gpu
