@@ -212,7 +212,7 @@ class Scheduler:
             else:
                 request.enter("encode_wait")
         if self.pacer and shares:
-            budget = min(budget, self.pacer.num_tokens)
+            budget = min(budget, self.pacer.room_beside(sum(shares.values()), is_encoding=self.units.awaits_any))
         shares |= share_among_prefills(prefills, budget)
         return {request: shares[request] for request in self.running if shares.get(request)}
 

@@ -31,6 +31,10 @@ class UnitLedger:
         self.needs: list[Need] = []  # for the front to fetch
         self.dropped: list[bytes] = []  # for the runner to free
 
+    @property
+    def awaits_any(self) -> bool:
+        return not all(entry.arrived for entry in reversed(self._entries.values()))
+
     def start(self, request: Request, position: int | None = None) -> None:
         """Lists the units beyond `position` or `num_computed`. A prefix hit or a hand-over covers those before."""
         wanted: dict[bytes, tuple[int, int]] = {}

@@ -78,3 +78,29 @@ def test_a_prefill_advances_under_a_bound_that_decoding_alone_misses():
 def test_a_prefill_alone_takes_whole_steps():
     world = TimedWorld(max_seconds=0.08, token_seconds=0.001)
     assert [num_tokens for _, num_tokens in world.prefill("long", length=512)] == [256, 256]
+
+
+def test_the_bound_holds_beside_a_tower_that_comes_and_goes():
+    world = TimedWorld(max_seconds=0.08, token_seconds=0.0008)
+    world.stream()
+    world.prefill("first spell", length=700)
+    seconds = []
+    for spell in range(4):
+        world.token_seconds = 0.0008 if spell % 2 else 0.0003
+        seconds += [taken for taken, _ in world.prefill(f"spell {spell}", length=1200)]
+    assert 0.06 < max(seconds) <= 0.08
+
+
+def test_one_slow_step_is_forgotten():
+    world = TimedWorld(max_seconds=0.08, token_seconds=0.01)
+    world.stream()
+    world.prefill("held up", length=64)
+    world.token_seconds = 0.0004
+    assert max(world.prefill("later", length=4000))[0] > 0.06
+
+
+def test_paced_steps_fill_a_graph():
+    world = TimedWorld(max_seconds=0.08, token_seconds=0.0005)
+    world.stream()
+    sizes = [num_tokens for _, num_tokens in world.prefill("long") if num_tokens > 1]
+    assert len(set(sizes)) > 2 and all(size % (STEP_TOKENS // 32) == 0 for size in sizes[:-1])
