@@ -106,7 +106,7 @@ def _plan_stages(settings: Settings, folder: Path) -> tuple[Stage, list[Stage], 
     for stages, cards in ((encoders, placement.encoders), (prefillers, placement.prefillers)):
         for stage, visible in zip(stages, cards, strict=False):
             stage.environment["CUDA_VISIBLE_DEVICES"] = visible
-    if placement.is_shared:  # a KV cache takes what is left of a GPU, so all else that shares one is loaded first
+    if placement.is_shared:
         llm.needs = sockets
         for worker in prefillers:
             worker.needs = encoder_sockets

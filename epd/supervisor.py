@@ -11,6 +11,7 @@ from pathlib import Path
 from epd.child import Child
 from epd.endpoint import Endpoint
 from protocol.errors import SetupError
+from protocol.neighbours import name_neighbours
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Stage:
     arguments: list[str]
     environment: dict[str, str]
     socket: Path | None = None  # where a worker listens
-    needs: tuple[Path, ...] = ()  # sockets that must be open before the first start
+    needs: tuple[Path, ...] = ()  # sockets that must be open before its first start sizes the KV cache
     child: Child | None = None
     started_at: float = 0.0
     restart_at: float = 0.0
@@ -38,7 +39,8 @@ class Stage:
     def start(self) -> None:
         if self.socket:
             _restore_folder(self.socket.parent)
-        self.child = Child(self.arguments, self.environment)
+        neighbours = () if self.started_at else self.needs  # a restart must not wait for a worker that keeps failing
+        self.child = Child(self.arguments, self.environment | name_neighbours(neighbours))
         self.started_at = time.monotonic()
         self.num_silent_polls = 0
         logger.info("Started %s (pid %d)", self.name, self.child.pid)
@@ -131,7 +133,7 @@ class Supervisor:
         last_reason = ""
         while not self._num_signals:
             for stage in (*self._encoders, *self._prefillers, self._llm):
-                if stage.child is None and all(path.exists() for path in stage.needs):
+                if stage.child is None:
                     stage.start()
                 if ending := stage.ending():
                     advice = _KILLED if ending.endswith(f"signal {signal.SIGKILL:d}") else "See its log above."

@@ -33,6 +33,7 @@ from modeling.options import ModelOptions
 from processors.base import Processor, load_processor
 from processors.options import MediaLimits
 from protocol.generation import Ready, Report, ToEngine
+from protocol.neighbours import await_neighbours
 from protocol.options import LinkOptions
 
 log = logging.getLogger(__name__)
@@ -139,13 +140,15 @@ def run_backend(options: StageOptions, serve: Callable[[Backend], Awaitable[int]
     with ExitStack() as stack:
         processor = load_processor(checkpoint, dtype, options.limits)  # may download weights
         ranks = stack.enter_context(closing(EngineProcesses(options.engine.num_ranks)))
+        ranks.load(model, options.engine)
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        # Loaded before the engine, which takes for its cache whatever memory is free then.
+        # Loaded before the engine starts, which takes for its cache whatever memory is free then.
         local = None
         if options.pool.local_encode:
             local = SpreadEncoder(checkpoint, devices, options.limits, options.encoder, registry)
             stack.callback(local.close)
+        await_neighbours()
 
         async def connect_and_serve() -> int:
             ready = await ranks.start(model, options.engine)

@@ -48,9 +48,13 @@ class Built:
 
 @torch.inference_mode()
 def build_engine(
-    checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks, on_loaded: Callable[[], None] = lambda: None
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    ranks: Ranks,
+    on_loaded: Callable[[], None] = lambda: None,
+    await_others: Callable[[], object] = lambda: None,
 ) -> Built:
-    """`on_loaded` is called when every rank has its weights."""
+    """`await_others` returns once all else on this rank's GPU is loaded. `on_loaded` follows when every rank is."""
     on_gpu = ranks.device.type != "cpu"
     dtype = choose_dtype(checkpoint.options.dtype, ranks.device)
     if len(set(ranks.collect(repr((options, dtype, checkpoint.config)), str))) > 1:
@@ -63,6 +67,7 @@ def build_engine(
     draft = _load_draft(checkpoint, model, options)
     states = [*model.states, *(draft.states if draft else ())]
     sizes = model.sizes
+    await_others()
     ranks.collect(None, None)  # hosts load at different speeds, and NCCL would not wait for hours
     on_loaded()
     ranks.warm_up()

@@ -32,9 +32,13 @@ class Launch(msgspec.Struct):
     channel_descriptor: int | None = None  # rank 0's, which it inherits
 
 
+class Proceed(msgspec.Struct):
+    """The second: all else that shares the rank's GPU is loaded, so the cache may take what is left."""
+
+
 class EngineProcesses:
     def __init__(self, size: int) -> None:
-        """Starts the processes, which import torch while the front gets ready. They load nothing until `start`.
+        """Starts the processes, which import torch while the front gets ready. They load nothing until `load`.
 
         Under torchrun, it starts this process's rank alone.
         """
@@ -43,6 +47,7 @@ class EngineProcesses:
         self._sockets: list[socket.socket] = []
         self._streams: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
+        self._is_loading = False
         own = torchrun_rank()
         self._ranks = range(size) if own is None else [own]
         self._rendezvous = self._new_rendezvous() if own is None and size > 1 else "env://"
@@ -58,14 +63,23 @@ class EngineProcesses:
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes]
 
-    async def start(self, model: ModelOptions, engine: EngineOptions) -> Ready:
+    def load(self, model: ModelOptions, engine: EngineOptions) -> None:
+        """The ranks begin to load their weights, and then wait for `start`."""
+        self._is_loading = True
         level = logging.getLogger("llm_service").getEffectiveLevel()
         for rank, connection in zip(self._ranks, self._sockets, strict=True):
             launch = Launch(model, engine, self._rendezvous, log_level=level)
             if rank == 0:
                 launch.channel_descriptor = self._channel_descriptor
+            with suppress(ConnectionError):  # `start` says which rank has ended
+                connection.sendall(pipe.frame(launch))
+
+    async def start(self, model: ModelOptions, engine: EngineOptions) -> Ready:
+        if not self._is_loading:
+            self.load(model, engine)
+        for connection in self._sockets:
             reader, writer = await asyncio.open_connection(sock=connection)
-            writer.write(pipe.frame(launch))
+            writer.write(pipe.frame(Proceed()))
             self._streams.append((reader, writer))
         return (await asyncio.gather(*map(self._ready, range(len(self._streams)))))[0]
 

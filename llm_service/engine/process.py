@@ -14,7 +14,7 @@ import torch
 
 from llm_service.engine.build import build_engine
 from llm_service.engine.engine import Engine
-from llm_service.engine.launch import Launch
+from llm_service.engine.launch import Launch, Proceed
 from llm_service.engine.scheduling.step import Step
 from llm_service.models.narrowing import gather_weights, narrow_weights
 from llm_service.parallel import heartbeat
@@ -44,7 +44,8 @@ def main(connection: socket.socket) -> int:
     stalls = StallWatch(_STALL_SHARE * launch.engine.step_timeout)
     try:
         ranks = join(launch.model.device, launch.rendezvous, launch.engine)
-        built = build_engine(Checkpoint(launch.model), launch.engine, ranks, on_loaded=stalls.start)
+        checkpoint = Checkpoint(launch.model)
+        built = build_engine(checkpoint, launch.engine, ranks, on_loaded=stalls.start, await_others=front.proceeds.wait)
     except SetupError as error:
         front.send(Failed(str(error)))
         return 1
@@ -78,6 +79,7 @@ class _Front:
 
     def __init__(self, connection: socket.socket, channel_descriptor: int | None) -> None:
         self.inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+        self.proceeds = threading.Event()
         self._connection = connection
         self._channel = None if channel_descriptor is None else Channel(socket.socket(fileno=channel_descriptor))
         threading.Thread(target=self._listen, daemon=True).start()
@@ -90,6 +92,8 @@ class _Front:
     def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(ToEngine)
         try:
+            msgspec.msgpack.decode(pipe.receive(self._connection), type=Proceed)
+            self.proceeds.set()
             while True:
                 self.inbox.put(self._receive(decoder))
         except (EOFError, ConnectionError):
