@@ -11,8 +11,11 @@ import time
 from functools import cache
 
 TRIM_SECONDS = 10.0
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _NUM_HEAPS = 2
+_REUSED_BYTES = 4 << 20  # a photo's body; fresh pages for each copy of it would add milliseconds to its first token
 
 
 @cache
@@ -22,6 +25,8 @@ def keep_heap_small() -> None:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_ARENA_MAX, _NUM_HEAPS)
+    libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BYTES)
 
     def trim() -> None:
         while True:
