@@ -102,6 +102,7 @@ class _EncoderLink:
 
     credit = Credit(num_jobs=1024, num_bytes=1 << 30)
     round_trip = 0.0
+    is_local = False
 
     def __init__(self, costs: Costs, address: Address) -> None:
         self.address = address

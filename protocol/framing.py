@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 import zmq
 import zmq.asyncio
 
@@ -17,7 +18,6 @@ MAGIC = b"EPD"
 VERSION = 3
 MAX_HEADER_BYTES = 1 << 20
 MAX_PAYLOAD_BYTES = 1 << 31
-_COPY_BYTES = 1 << 20
 
 Payload = bytes | memoryview
 _DECODER = msgspec.msgpack.Decoder(AnyMessage)
@@ -63,8 +63,7 @@ def verified(name: bytes, payload: memoryview) -> bytes | None:
 
 
 def copied(payload: memoryview) -> bytes:
-    """In pieces: one copy of a gigabyte holds the GIL for so long that heartbeats are missed."""
-    copy = io.BytesIO()
-    for start in range(0, len(payload), _COPY_BYTES):
-        copy.write(payload[start : start + _COPY_BYTES])
+    """Without the GIL: `bytes` of a gigabyte holds it for so long that heartbeats are missed."""
+    copy = io.BytesIO(bytes(len(payload)))
+    np.copyto(np.frombuffer(copy.getbuffer(), np.uint8), np.frombuffer(payload, np.uint8))
     return copy.getvalue()

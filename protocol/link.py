@@ -88,6 +88,11 @@ class Link:
         """How the worker's payloads come."""
         return self._channel.transport if self._channel and self._is_attached else "ZMQ"
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the worker is on this host, where no payload is slow to arrive."""
+        return self._channel is not None and self._channel.is_local
+
     async def open(self, stage: str, fingerprint: Fingerprint) -> None:
         try:
             self._socket.connect(str(self.address))
@@ -113,9 +118,10 @@ class Link:
 
     def send(self, message: Message, payload: Payload | None = None) -> None:
         """Never blocks. It fails only when the connection has ended, which `receive` reports."""
-        if not self._socket.closed:
-            for outgoing in dispatch(message, payload):
-                send_now(self._socket, pack(*outgoing))
+        if self._socket.closed:
+            return
+        for outgoing in [(message, payload)] if self.is_local else dispatch(message, payload):
+            send_now(self._socket, pack(*outgoing))
 
     async def receive(self) -> tuple[Message, memoryview | None]:
         """Raises `Lost` or `ProtocolError`, after which the link can only be closed."""

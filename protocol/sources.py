@@ -1,6 +1,7 @@
 """The media that a worker holds for one caller. Each source is asked for once, checked, and shared by its jobs."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from protocol.errors import Unavailable
@@ -10,6 +11,8 @@ from protocol.messages import Need
 
 MAX_BYTES_ON_LOOP = 1 << 20  # a larger source is hashed on a thread, so that control messages do not wait for it
 MISNAMED = "a source does not hash to its name"
+
+_hashing = ThreadPoolExecutor(4, "hash")  # more would take every core at the start of a long recording
 
 
 @dataclass(slots=True)
@@ -72,5 +75,5 @@ class Sources:
         if len(payload) <= MAX_BYTES_ON_LOOP:
             source.finish_check(verified(name, payload))
         else:
-            checking = asyncio.get_running_loop().run_in_executor(None, verified, name, payload)
+            checking = asyncio.get_running_loop().run_in_executor(_hashing, verified, name, payload)
             checking.add_done_callback(lambda done: source.finish_check(done.result()))

@@ -12,6 +12,7 @@ from protocol.remote import Call, RemoteWorker, Reply
 from protocol.units import Encoded, Unit
 
 INLINE_BYTES = 1 << 20  # a smaller source costs less to send in vain than a round trip does
+LOCAL_INLINE_BYTES = 8 << 20  # on one host; the question would wait behind all of a long video's other units
 
 
 class Recalled(Exception):
@@ -42,7 +43,7 @@ class RemoteEncoder(RemoteWorker[_UnitCall]):
         link = self.link
         if unit.key in self.held:
             return link.round_trip
-        num_trips = 1 if unit.source in self._sources or len(work.source) <= INLINE_BYTES else 2
+        num_trips = 1 if unit.source in self._sources or self._goes_inline(work) else 2
         costs = [*self.owed.items(), (unit.tower, unit.cost)]
         seconds = sum(cost * link.status.pace.get(tower, 0.0) for tower, cost in costs)
         return num_trips * link.round_trip + link.status.backlog + seconds
@@ -55,7 +56,7 @@ class RemoteEncoder(RemoteWorker[_UnitCall]):
         if unit.source not in self._sources:
             self._sources[unit.source] = work.source
             self._num_bytes += len(work.source)
-            if len(work.source) <= INLINE_BYTES:
+            if self._goes_inline(work):
                 inline = work.source
         self._num_users[unit.source] += 1
         try:
@@ -76,6 +77,10 @@ class RemoteEncoder(RemoteWorker[_UnitCall]):
     def recall(self, number: int) -> None:
         self.held_bytes -= self.held.pop(self._calls[number].unit.key, 0)  # its cache did not have it after all
         self._withdraw(number, Recalled())
+
+    def _goes_inline(self, work: Work) -> bool:
+        is_needed_nearby = self.link.is_local and work.unit.key not in self.held
+        return len(work.source) <= (LOCAL_INLINE_BYTES if is_needed_nearby else INLINE_BYTES)
 
     def _find_source(self, name: bytes) -> bytes | None:
         return self._sources.get(name)

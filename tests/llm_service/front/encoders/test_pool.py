@@ -44,10 +44,21 @@ async def test_units_spread_and_repeats_find_their_cache(pair):
     assert all(server.num_encoded - start >= 2 for server, start in zip(pair, before, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("is_local", "num_bytes", "is_inline"),
+    [
+        (False, remote.INLINE_BYTES + 1, False),
+        (True, remote.INLINE_BYTES + 1, True),
+        (True, remote.LOCAL_INLINE_BYTES + 1, False),
+    ],
+)
 @in_loop
-async def test_a_small_source_goes_inline_and_a_large_one_once_when_asked(pair, monkeypatch):
+async def test_a_small_source_goes_inline_and_a_large_one_once_when_asked(
+    pair, monkeypatch, is_local, num_bytes, is_inline
+):
+    monkeypatch.setattr(Link, "is_local", is_local)
     sent, send = [], Link.send
-    large = os.urandom(remote.INLINE_BYTES + 1)
+    large = os.urandom(num_bytes)
     tiles = [make_work(large, tile=tile, wait=0.02) for tile in range(3)]
     async with open_pool(pair[0].address) as pool:
 
@@ -59,7 +70,9 @@ async def test_a_small_source_goes_inline_and_a_large_one_once_when_asked(pair, 
         monkeypatch.setattr(Link, "send", record)
         for works in (distinct(1), tiles, tiles):
             await encode_all(pool, works)
-    assert sent == [("Encode", 64), *[("Encode", 0)] * 3, ("Source", len(large)), *[("Encode", 0)] * 3]
+    bare = ("Encode", 0)
+    first_time = [("Encode", num_bytes), bare, bare] if is_inline else [bare, bare, bare, ("Source", num_bytes)]
+    assert sent == [("Encode", 64), *first_time, bare, bare, bare]
 
 
 @in_loop
