@@ -25,11 +25,11 @@ class Tower(Protocol):
 
 
 def warm_up(tower: Tower, batch_cost: int) -> None:
-    """Compiles the kernels and captures the graphs, then loads those that cuBLAS picks for smaller batches."""
+    """Compiles the kernels and captures the graphs, then those of smaller batches, down to a single row."""
     while batch_cost >= 1:
         unit_cost = min(batch_cost, tower.max_cost)
         tower([tower.blank(unit_cost)] * -(-batch_cost // unit_cost))
-        batch_cost = batch_cost * 2 // 3 if batch_cost > 16 else 0
+        batch_cost = batch_cost * 2 // 3
 
 
 def load_towers(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> dict[TowerName, Tower]:

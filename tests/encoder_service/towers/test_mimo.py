@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from encoder_service.towers.base import warm_up
 from encoder_service.towers.mimo_audio import MimoAudio
 from encoder_service.towers.mimo_vit import MimoVit
 from protocol.errors import SetupError
@@ -107,3 +108,18 @@ def test_fp8_stays_near_golden(device):
     vit = load_tower(MimoVit, open_checkpoint(MIMO_CHECKPOINT, vision_fp8=True), device, "bfloat16")
     for name in having("visual_embeds"):
         assert 0.02 < relative_error(vit(media(name, "vision")), expected(name, "visual_embeds")) < 0.16
+
+
+def test_warm_up_reaches_a_single_row(vit, audio):
+    """A recording can end in a unit of one token, whose products have kernels of their own."""
+
+    class Watched:
+        def __init__(self, tower):
+            self.tower, self.max_cost, self.blank, self.num_rows = tower, tower.max_cost, tower.blank, []
+
+        def __call__(self, batch):
+            self.num_rows.append(sum(map(len, self.tower(batch))))
+
+    for watched in map(Watched, (vit, audio)):
+        warm_up(watched, batch_cost=100)
+        assert min(watched.num_rows) == 1
