@@ -18,6 +18,7 @@ from encoder_service.options import EncoderOptions
 from encoder_service.sound_decoders import SoundDecoders
 from encoder_service.towers.base import Tower, load_towers, warm_up
 from encoder_service.towers.whisper import Whisper
+from encoder_service.uploader import Uploader
 from modeling.cores import num_cores
 from modeling.device import choose_device, choose_dtype, dtype_name
 from modeling.host_bus import HostBus
@@ -65,6 +66,7 @@ class Encoder:
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
         self._bus = HostBus(self.device)
         self._jpegs: GpuJpegs | None = None
+        self._uploader: Uploader | None = None
         self._sound_decoders: SoundDecoders | None = None
         num_decoding_cores = min(_MAX_DECODING_CORES, num_cores())
         num_threads = options.media_threads or num_decoding_cores * (_GPU_THREADS_A_CORE if on_gpu else 1)
@@ -80,8 +82,9 @@ class Encoder:
             if not fallback:  # whose GPU memory is fixed at the start
                 self._start_gpu_decoders(self._stream, options, limits)
             self._warm_up(batch_cost, reserve=fallback)
+            self._uploader = None if fallback else Uploader(self._stream)
         self._batcher = Batcher(
-            self._decode,
+            self._decode_and_upload,
             self._encode_and_check,
             self.cache,
             num_threads=num_threads,
@@ -126,6 +129,10 @@ class Encoder:
             self._jpegs = GpuJpegs.start(stream, limits)
         if options.gpu_video:
             self.processor.video_accelerator = GpuVideo(self.device, limits)
+
+    def _decode_and_upload(self, unit: Unit, source: bytes) -> Media:
+        media = self._decode(unit, source)
+        return self._uploader.upload(media) if self._uploader and unit.tower != "speech" else media
 
     def _decode(self, unit: Unit, source: bytes) -> Media:
         if unit.tower == "speech" and self.processor.transcribes:

@@ -21,6 +21,7 @@ from processors.media.recipes import Sound
 from processors.options import MediaLimits
 from protocol import pipe
 from protocol.errors import Unavailable
+from protocol.transport.channel import Channel
 from protocol.units import MediaError
 
 log = logging.getLogger(__name__)
@@ -38,9 +39,8 @@ class _Order(msgspec.Struct):
 
 
 class _Verdict(msgspec.Struct):
-    """The samples follow."""
+    """Without a refusal, the samples follow as a payload."""
 
-    num_samples: int = 0
     refusal: str | None = None
 
 
@@ -55,7 +55,7 @@ class SoundDecoders:
             self._idle.put(decoder)
 
     def load(self, recipe: Sound, source: bytes) -> Samples:
-        """As `Loader.load_sound`."""
+        """As `Loader.load_sound`. The samples lie in shared memory, which is used again once they are freed."""
         decoder = self._idle.get()
         try:
             values = decoder.decode(_Order(recipe, self._limits, len(source)), source)
@@ -75,36 +75,35 @@ class _Decoder:
 
     def decode(self, order: _Order, source: bytes) -> np.ndarray:
         if self._process.poll() is not None:
-            self._connection.close()
+            self._channel.close()
             self._start()
         try:
             self._connection.sendall(pipe.frame(order))
             self._connection.sendall(source)
             verdict = msgspec.msgpack.decode(pipe.receive(self._connection), type=_Verdict)
-            values = np.empty(verdict.num_samples, np.float32)
-            pipe.receive_into(self._connection, values.data)
+            if verdict.refusal:
+                raise MediaError(verdict.refusal)
+            return np.frombuffer(self._channel.receive(), np.float32)
         except (EOFError, OSError):
             self.stop()
             log.warning("A process that decodes sound ended with status %d.", self._process.returncode)
             raise Unavailable("The process that was decoding this sound has ended.") from None
-        if verdict.refusal:
-            raise MediaError(verdict.refusal)
-        return values
 
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
-        self._connection.close()
+        self._channel.close()
 
     def _start(self) -> None:
         self._connection, theirs = socket.socketpair()
+        self._channel = Channel(self._connection)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _SETTINGS
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(self._niceness)]
             self._process = subprocess.Popen(command, env=environment, stdin=theirs.fileno())
 
 
-def _serve_one(connection: socket.socket) -> None:
+def _serve_one(connection: socket.socket, channel: Channel) -> None:
     order = msgspec.msgpack.decode(pipe.receive(connection), type=_Order)
     source = bytearray(order.num_source_bytes)
     pipe.receive_into(connection, memoryview(source))
@@ -113,8 +112,8 @@ def _serve_one(connection: socket.socket) -> None:
     except MediaError as error:
         connection.sendall(pipe.frame(_Verdict(refusal=str(error))))
         return
-    connection.sendall(pipe.frame(_Verdict(num_samples=len(samples.values))))
-    connection.sendall(samples.values.data)
+    connection.sendall(pipe.frame(_Verdict()))
+    channel.send(np.asarray(samples.values).data.cast("B"))
 
 
 def _serve(niceness: int) -> None:
@@ -122,9 +121,10 @@ def _serve(niceness: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # which a whole group may get, while the encoder still drains
         signal.signal(number, signal.SIG_IGN)
     connection = socket.socket(fileno=sys.stdin.fileno())
+    channel = Channel(connection)
     try:
         while True:
-            _serve_one(connection)
+            _serve_one(connection, channel)
     except (EOFError, ConnectionError):
         return
 

@@ -51,6 +51,7 @@ class HostBus:
         def wait() -> list[memoryview]:
             pieces = [memory.allocate(len(part)) for part in parts]
             if written is not None:
+                _page_locks().prepare(pieces)
                 written.synchronize()
             with self._copies_of(pieces):
                 for part, piece in zip(parts, pieces, strict=True):
@@ -84,6 +85,12 @@ class PageLocks:
         self._seen: WeakSet[mmap.mmap] = WeakSet()  # locking costs more than one copy saves
         self._locked: set[mmap.mmap] = set()  # each stays mapped while it is here
         self._is_refused = False
+
+    def prepare(self, pieces: Sequence[memoryview]) -> None:
+        """Touches every page of files that are new and about to be written. The driver would stall launches for it."""
+        for piece in pieces:
+            if (mapping := memory.mapping_of(piece)) is not None and mapping not in self._seen:
+                np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE].fill(0)
 
     def lock(self, pieces: Sequence[memoryview]) -> None:
         mappings = {mapping for piece in pieces if (mapping := memory.mapping_of(piece)) is not None} - self._locked

@@ -18,7 +18,7 @@ class Pixels:
     by `width`. MiMo resizes in floats, so its frames are as decoded and its tower resizes them to that size.
     """
 
-    frames: "NDArray[np.uint8] | Tensor"  # [frames, rows, columns, 3]; one for a still image, which a GPU may decode
+    frames: "NDArray[np.uint8] | Tensor"  # [frames, rows, columns, 3]; one for a still image. They may be on the GPU
     height: int
     width: int
 
@@ -31,6 +31,6 @@ class Samples:
     the segment's mel frames. For speech, one window of at most 30 seconds.
     """
 
-    values: NDArray[np.float32]
+    values: "NDArray[np.float32] | Tensor"  # they may be on the GPU
     padded_ending: bool = False  # MiMo: the short last segment of a longer clip
     language: str | None = None  # speech: the ISO 639 code, if the client named one

@@ -124,7 +124,7 @@ class Whisper:
         return [self._transcribe(samples) for samples in batch]
 
     def _transcribe(self, samples: Samples) -> str:
-        if is_steady(samples.values, self.rate):
+        if is_steady(np.asarray(samples.values), self.rate):
             return ""
         tokens = self.generate(self.listen(samples), samples.language, seconds=len(samples.values) / self.rate)
         return self.tokenizer.decode(tokens).strip()
