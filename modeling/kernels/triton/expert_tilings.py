@@ -22,22 +22,41 @@ class Tiling(NamedTuple):
 
 def choose_tilings(tokens_each: int, gate_up: Matrix, down: Matrix, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
     """The second's tokens divide the first's."""
+    is_narrow = down.num_inputs <= NARROW and dtype != torch.float32
+    up = _tuned(tokens_each, gate_up, dtype, is_narrow) or _general(tokens_each, gate_up, dtype)
+    return up, _narrow_down(tokens_each, up.tile.tokens, down, dtype) if is_narrow else up
+
+
+def _general(tokens_each: int, gate_up: Matrix, dtype: torch.dtype) -> Tiling:
     # Half as much again as the mean, so that most experts fit one tile and are read once.
     wanted = tokens_each if tokens_each <= 8 else 3 * tokens_each // 2
     tile = choose_tile(wanted, gate_up, dtype)
-    has_tail = tile.tokens >= 128 or tokens_each > tile.tokens >= 64
-    up = Tiling(tile, tails=(32,) if has_tail else (), band=8 if tokens_each > 4 * tile.tokens else 1)
-    if down.num_inputs > NARROW or dtype == torch.float32:
-        return up, up
-    if this_card().is_hopper and takes_phases(gate_up, dtype) and gate_up.group == 32:
-        up = _narrow_int4_up(tokens_each) or up
-    elif this_card().is_hopper and gate_up.format == "fp8" and gate_up.group == 128:
-        up = _narrow_fp8_up(tokens_each) or up
-    return up, _narrow_down(tokens_each, up.tile.tokens, down, dtype)
+    tails: tuple[int, ...] = ()
+    if tile.tokens == 256:
+        tails = (32, 64, 128, 192)
+    elif tile.tokens == 128 or tokens_each > tile.tokens == 64:
+        tails = (32,)
+    return Tiling(tile, tails=tails, band=8 if tokens_each > 4 * tile.tokens else 1)
+
+
+def _tuned(tokens_each: int, gate_up: Matrix, dtype: torch.dtype, is_narrow: bool) -> Tiling | None:
+    """For the published formats, where a sweep on an H100 found better than the general tile."""
+    if not this_card().is_hopper or dtype == torch.float32:
+        return None
+    if gate_up.format == "fp8" and gate_up.group == 128:
+        return _narrow_fp8_up(tokens_each) if is_narrow else _wide_fp8(tokens_each)
+    if is_narrow and takes_phases(gate_up, dtype) and gate_up.group == 32:
+        return _narrow_int4_up(tokens_each)
+    return None
+
+
+def _wide_fp8(tokens_each: int) -> Tiling | None:
+    if 224 < tokens_each <= 304:  # as in a whole step of 256 experts, half of which would overflow a tile of 256
+        return Tiling(Tile(320, 128, 64, warps=8, stages=4), tails=(64, 256, 288))
+    return None
 
 
 def _narrow_int4_up(tokens_each: int) -> Tiling | None:
-    """Measured on an H100, like the next. None where the general tile is as good."""
     if tokens_each <= 8:
         return Tiling(Tile(8, 32, 512, warps=2, stages=4))
     if tokens_each <= 21:

@@ -84,8 +84,8 @@ def route(num_tokens):
     experts.route.triton(empty(num_tokens, 4096), floats(256, 4096), None, 8, softmax=False, normalise=True, factor=1)
 
 
-def multiply(format, num_tokens, group=None):
-    matmul.packed_matmul.triton(empty(num_tokens, 4096), matrix(format, 8192, 4096, group=group))
+def multiply(format, num_tokens, group=None, outputs=8192):
+    matmul.packed_matmul.triton(empty(num_tokens, 4096), matrix(format, outputs, 4096, group=group))
 
 
 def attend_tower(size, window):
@@ -122,10 +122,14 @@ def cases(capability):
     for format in ("fp8", "int4"):
         yield partial(run_experts, format, 256, 16)
         yield partial(run_experts, format, 256, 256)
+        yield partial(run_experts, format, 256, 64)
+    yield partial(run_experts, "int4", 256, 1)
+    yield partial(run_experts, "fp8", 2048, 256)
     yield partial(run_experts, "plain", 2048, 256)
     if capability >= 89:  # `--fp8-activations` is refused below it
         yield partial(run_experts, "fp8", 256, 256, fp8_activations=True)
     yield partial(route, 256)
+    yield partial(multiply, "plain", 8, outputs=4096)
     yield partial(multiply, "fp8", 256)
     yield partial(multiply, "int4", 256, group=128)
     yield partial(multiply, "int4", 32, group=4096)

@@ -17,6 +17,6 @@ def test_kernels_compile_for_the_card_and_fit_it(capability):
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     kernels = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {"attend", "_project", "_matmul", "_gate_up"} <= {kernel["kernel"] for kernel in kernels}
+    assert {"attend", "project_sorted", "_matmul", "_gate_up"} <= {kernel["kernel"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[capability]] == []
     assert [kernel for kernel in kernels if kernel["tensor_columns"] > TENSOR_COLUMNS] == []
