@@ -17,7 +17,9 @@ from protocol.errors import SetupError
 
 SCRIPT = """
 import os, signal, sys
+from protocol.neighbours import await_neighbours
 signal.signal(signal.SIGTERM, lambda *_: os._exit(int(sys.argv[1])))
+await_neighbours()
 open(sys.argv[2], "w").close()
 signal.pause()
 """
@@ -82,6 +84,26 @@ def test_a_cleaned_temporary_folder_comes_back_private_for_the_next_encoder(tmp_
         encoder.child.terminate()
         poll_until(watcher, encoder.socket.exists)
         assert encoder.socket.parent.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_stage_waits_for_those_that_share_its_gpu_at_its_first_start_alone(tmp_path, monkeypatch):
+    with supervised(tmp_path, monkeypatch):
+        neighbour, started = tmp_path / "neighbour", tmp_path / "started"
+        stage = Stage("prefill worker 0", ["1", str(started)], {}, needs=(neighbour,))
+        try:
+            stage.start()
+            time.sleep(1)
+            assert stage.ending() is None and not started.exists()
+            neighbour.touch()
+            poll_until(Mock(), started.exists)
+
+            neighbour.unlink()
+            started.unlink()
+            stage.restart("is frozen")
+            stage.start()
+            poll_until(Mock(), started.exists)
+        finally:
+            stage.child.kill()
 
 
 def test_an_unwritable_temporary_folder_is_named(tmp_path, monkeypatch):
