@@ -2,7 +2,7 @@
 
 python -m benchmarks.simulation [goodput] [advice]
 
-No GPU is used. A step costs what one rank of --tp 8 did in the previous release, without its collectives, and a
+No GPU is used. A step costs what one rank of --tp 8 did in `benchmarks.rank`, without its collectives, and a
 unit what its tower does. Decoding media and moving embeddings cost nothing. There is no bound on token gaps.
 """
 
@@ -20,16 +20,16 @@ from epd.bench.trace import Trace
 from modeling.cores import num_cores
 
 MIMO_PHOTOS = Costs(
-    decode_ms={1: 3.03, 32: 11.7, 128: 17.8, 256: 25.9},  # the last is extrapolated
-    prefill_ms={256: 47.4, 2048: 55.5, 8192: 123},
+    decode_ms={1: 1.71, 32: 10.5, 128: 16.2, 256: 23.8},  # the last is extrapolated
+    prefill_ms={256: 20.2, 2048: 36.5, 8192: 103},
     unit_rows=2040,  # 1080p
     unit_ms=25.5,
     row_bytes=8192,
 )
 _KIMI_DEPTH = 61 / 31  # its steps were timed with half of its layers
 KIMI_VIDEO = Costs(
-    decode_ms={size: ms * _KIMI_DEPTH for size, ms in {1: 4.15, 32: 11.7, 128: 20.1}.items()},
-    prefill_ms={size: ms * _KIMI_DEPTH for size, ms in {256: 42.4, 2048: 61.3, 8192: 164}.items()},
+    decode_ms={size: ms * _KIMI_DEPTH for size, ms in {1: 2.53, 32: 9.49, 128: 16.9}.items()},
+    prefill_ms={size: ms * _KIMI_DEPTH for size, ms in {256: 19.4, 2048: 37.5, 8192: 119}.items()},
     unit_rows=1075,  # four frames of 720p
     unit_ms=127,
     row_bytes=14336,
