@@ -71,16 +71,14 @@ class EngineProcesses:
             launch = Launch(model, engine, self._rendezvous, log_level=level)
             if rank == 0:
                 launch.channel_descriptor = self._channel_descriptor
-            with suppress(ConnectionError):  # `start` says which rank has ended
-                connection.sendall(pipe.frame(launch))
+            _send_if_alive(connection, launch)
 
     async def start(self, model: ModelOptions, engine: EngineOptions) -> Ready:
         if not self._is_loading:
             self.load(model, engine)
         for connection in self._sockets:
-            reader, writer = await asyncio.open_connection(sock=connection)
-            writer.write(pipe.frame(Proceed()))
-            self._streams.append((reader, writer))
+            _send_if_alive(connection, Proceed())
+            self._streams.append(await asyncio.open_connection(sock=connection))
         return (await asyncio.gather(*map(self._ready, range(len(self._streams)))))[0]
 
     def send(self, message: ToEngine) -> None:
@@ -145,6 +143,12 @@ class EngineProcesses:
                 carrier.data = await self._channel.receive_async()
             return message
         return None
+
+
+def _send_if_alive(connection: socket.socket, message: msgspec.Struct) -> None:
+    """Not through a stream, whose failed write would hide the last words of a rank that has ended."""
+    with suppress(ConnectionError):
+        connection.sendall(pipe.frame(message))
 
 
 def _environment(rank: int, size: int) -> dict[str, str]:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from unittest.mock import Mock
 
 import pytest
@@ -17,6 +17,7 @@ from llm_service.front import generation, watchdog
 from llm_service.front.service import LanguageService
 from llm_service.front.tally import Tally
 from llm_service.stage import Stage
+from modeling.options import ModelOptions
 from processors.layout import Prompt
 from protocol.errors import Expired, Overloaded, SetupError, Unavailable
 from protocol.generation import Abort, Load, Logprob, Output, Pause, Ready, Report, Sampling
@@ -159,3 +160,13 @@ def test_an_unwritable_temporary_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(SetupError, match="TMPDIR"):
         EngineProcesses(2)
+
+
+@in_loop
+async def test_the_reason_of_a_rank_that_fails_before_the_front_is_ready_is_kept(tmp_path):
+    model = ModelOptions(str(tmp_path / "absent"), device="cpu")
+    with closing(EngineProcesses(1)) as ranks:
+        ranks.load(model, EngineOptions())
+        os.waitid(os.P_PID, ranks.pids[0], os.WEXITED | os.WNOWAIT)
+        with pytest.raises(SetupError, match="No model found"):
+            await ranks.start(model, EngineOptions())
