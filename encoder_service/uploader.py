@@ -3,6 +3,7 @@
 The copies go through a few pinned buffers. From other memory, the driver would hold up every launch while it copied.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
 
@@ -26,21 +27,24 @@ class Uploader:
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
         for _ in range(_NUM_BUFFERS):
             self._buffers.put(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=True))
-        self._room_for(_RESERVED_BYTES)
+        with suppress(torch.OutOfMemoryError):
+            self._room_for(_RESERVED_BYTES)
 
     def upload(self, media: Pixels | Samples) -> Pixels | Samples:
-        if isinstance(media, Pixels):
-            return replace(media, frames=self._on_device(media.frames, torch.uint8))
-        return replace(media, values=self._on_device(media.values, torch.float32))
+        """What is large, or fails, is left for the tower to upload. It tells a full GPU from a broken one."""
+        try:
+            if isinstance(media, Pixels):
+                return replace(media, frames=self._on_device(media.frames, torch.uint8))
+            return replace(media, values=self._on_device(media.values, torch.float32))
+        except RuntimeError:
+            return media
 
     def _on_device(self, array: np.ndarray | Tensor, dtype: torch.dtype) -> np.ndarray | Tensor:
-        """What is large, or finds no room, is left for the tower to upload."""
         if isinstance(array, Tensor) or array.nbytes > _BUFFER_BYTES:
             return array
         buffer = self._buffers.get()
         try:
-            if (data := self._room_for(array.nbytes)) is None:
-                return array
+            data = self._room_for(array.nbytes)
             staged = buffer[: array.nbytes]
             np.copyto(staged.numpy().view(array.dtype).reshape(array.shape), array)
             with torch.cuda.stream(self._stream):
@@ -51,9 +55,6 @@ class Uploader:
         data.record_stream(self._reader)
         return data.view(dtype).view(array.shape)
 
-    def _room_for(self, num_bytes: int) -> Tensor | None:
-        try:
-            with torch.cuda.stream(self._stream):
-                return torch.empty(num_bytes, dtype=torch.uint8, device=self._device)
-        except torch.OutOfMemoryError:
-            return None
+    def _room_for(self, num_bytes: int) -> Tensor:
+        with torch.cuda.stream(self._stream):
+            return torch.empty(num_bytes, dtype=torch.uint8, device=self._device)
