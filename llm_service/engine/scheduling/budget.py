@@ -7,6 +7,7 @@ from llm_service.engine.scheduling.step import Step
 
 _AIM = 0.95  # of the bound
 _NEAR = 0.75  # of the aim: a step that takes this long shows how many tokens fit
+_ROOMY = 0.9  # of the aim: a quicker step has room for another grain, however much of its time is fixed
 _STEEPNESS = 1.5  # tokens change faster than time, since about a third of a step's time is fixed
 _REMEMBERED = 32  # steps
 _GROWTH = 1 / 4  # of the way to the size that a quick step suggests
@@ -23,8 +24,8 @@ class PrefillPacer:
 
     def __init__(self, max_seconds: float, max_step_tokens: int) -> None:
         self._grain = max(1, max_step_tokens // _GRAINS)
-        self._calm = _PacedSize(_AIM * max_seconds, max_step_tokens)
-        self._beside_encoding = _PacedSize(_AIM * max_seconds, max_step_tokens)
+        self._calm = _PacedSize(_AIM * max_seconds, max_step_tokens, self._grain)
+        self._beside_encoding = _PacedSize(_AIM * max_seconds, max_step_tokens, self._grain)
         self._num_calm_steps = _CALM_AFTER
 
     def room_beside(self, num_decoded: int, *, is_encoding: bool) -> int:
@@ -46,7 +47,8 @@ class PrefillPacer:
 class _PacedSize:
     """It grows while steps are quick, up to what the slowest of the recent ones allows."""
 
-    def __init__(self, aim_seconds: float, max_step_tokens: int) -> None:
+    def __init__(self, aim_seconds: float, max_step_tokens: int, grain: int) -> None:
+        self._grain = grain
         self._aim = aim_seconds
         self._most = max_step_tokens
         self._least = max(1, max_step_tokens // 16)  # prefills advance even if the decodes alone miss the bound
@@ -58,6 +60,8 @@ class _PacedSize:
             self._limits.append(self._most)
             return
         fitting = num_prefilled * (self._aim / seconds) ** _STEEPNESS
+        if seconds < _ROOMY * self._aim:
+            fitting = max(fitting, num_prefilled + self._grain)
         is_near = seconds > _NEAR * self._aim
         self._limits.append(max(fitting, self.num_tokens * _MOST_CUT) if is_near else self._most)
         grown = self.num_tokens + max(0, fitting - self.num_tokens) * _GROWTH

@@ -6,6 +6,7 @@ import pytest
 
 from llm_service.engine import engine
 from llm_service.engine.scheduling.budget import PrefillPacer
+from llm_service.engine.scheduling.step import Chunk, Step
 from tests.llm_service.engine.scheduling.worlds import Model, World, request
 
 STEP_TOKENS = 256
@@ -104,3 +105,12 @@ def test_paced_steps_fill_a_graph():
     world.stream()
     sizes = [num_tokens for _, num_tokens in world.prefill("long") if num_tokens > 1]
     assert len(set(sizes)) > 2 and all(size % (STEP_TOKENS // 32) == 0 for size in sizes[:-1])
+
+
+def test_the_size_recovers_beside_decodes_that_take_most_of_the_bound():
+    pacer = PrefillPacer(0.08, 8192)
+    for index in range(300):
+        size = pacer.room_beside(100, is_encoding=False)
+        seconds = 0.2 if index < 3 else 0.06 + 12e-6 * size
+        pacer.observe(Step([Chunk(seat=0, start=0, token_ids=[0] * size, samples=False)]), seconds)
+    assert 0.068 < seconds <= 0.08
