@@ -7,6 +7,7 @@ import msgspec
 import torch
 
 from llm_service.engine.options import EngineOptions
+from llm_service.engine.running.piecewise import captured_sizes
 from llm_service.engine.running.runner import Limits, Runner
 from llm_service.engine.running.sampler import Draw, Sampler
 from llm_service.engine.scheduling.request import Request
@@ -43,7 +44,16 @@ def warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions) -> in
     free, size = torch.cuda.mem_get_info()
     spare = size * (1 - options.gpu_memory_utilization)
     num_sampled = limits.num_seats * (1 + num_drafted)
-    return int((free - spare) / ranks.num_sharing_device) - num_sampled * vocab * _SAMPLER_BYTES
+    later = num_sampled * vocab * _SAMPLER_BYTES
+    if ranks.can_capture and not options.enforce_eager and not ranks.dp_attention:
+        later += _graph_output_bytes(runner.model, limits)
+    return int((free - spare) / ranks.num_sharing_device) - later
+
+
+def _graph_output_bytes(model: Decoder, limits: Limits) -> int:
+    """The last hidden state, and the streams that a draft model reads."""
+    row_bytes = model.blocks[0].first_norm.weight.nbytes
+    return sum(captured_sizes(limits.max_step_tokens)) * (1 + len(model.boundaries)) * row_bytes
 
 
 def _steps(limits: Limits, vocab: int, num_drafted: int) -> Iterator[list[Chunk]]:

@@ -20,6 +20,12 @@ T = TypeVar("T")
 _SIZES = (32, 64, 128, 192, 256, 384, *range(512, 4096 + 1, 256))
 
 
+def captured_sizes(most: int) -> list[int]:
+    """For steps of up to `most` tokens. Each size keeps an output of its own."""
+    largest = min(most, _SIZES[-1])
+    return [size for size in _SIZES if size < largest] + [largest]
+
+
 class _Gap(NamedTuple):
     """The eager call between two pieces."""
 
@@ -46,8 +52,8 @@ class PiecewiseGraphs(Generic[T]):
         self, most: int, padding: Callable[[int], tuple[Tensor, Batch]], forward: Callable[[Tensor, Batch], T]
     ) -> None:
         """`padding(size)` makes the stream and the batch of a step that holds no request; `forward` runs them."""
-        self.most = min(most, _SIZES[-1])
-        self._sizes = [size for size in _SIZES if size < self.most] + [self.most]
+        self._sizes = captured_sizes(most)
+        self.most = self._sizes[-1]
         self._forward = forward
         self._recorder = graphs.Recorder()
         self._recordings: dict[int, _Recording] = {}
