@@ -14,7 +14,7 @@ from processors.layout import Work
 from protocol import fleet, link
 from protocol.errors import Unavailable
 from protocol.link import Link
-from protocol.messages import Credit, Encode, Ping
+from protocol.messages import Attach, Credit, Encode, Ping
 from protocol.units import MediaError
 from tests.stand_ins import CACHE_BYTES, StandIn, free_port, in_loop, make_work, open_pool, rows_of, stand_ins, until
 
@@ -63,7 +63,7 @@ async def test_a_small_source_goes_inline_and_a_large_one_once_when_asked(
     async with open_pool(pair[0].address) as pool:
 
         def record(self, message, payload=None):
-            if not isinstance(message, Ping):
+            if not isinstance(message, Ping | Attach):  # which come when they will
                 sent.append((type(message).__name__, len(payload or b"")))
             send(self, message, payload)
 
