@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -22,12 +23,14 @@ Media = Pixels | Samples
 Outcome = memoryview | Exception
 
 CLOSE_SECONDS = 4.0  # with the 25 of a drain, inside the 30 that orchestrators allow by default
+_THREADS_A_CLIP = 2  # its decoder serves one at a time, while the other converts and resizes its frames
 
 
 @dataclass(eq=False, slots=True)
 class _Job:
     unit: Unit
     source: bytes
+    clip: bytes | None  # the source's name, if its units take turns at one decoder
     waiters: dict[Future[Encoded], str] = field(default_factory=dict)  # each with its owner
     media: Media | None = None
 
@@ -50,6 +53,7 @@ class Batcher:
         num_tower_threads: int = 1,
         num_batches_ahead: int = 2,
         decode_niceness: int = 0,
+        is_from_clip: Callable[[Unit], bool] = lambda unit: False,
     ) -> None:
         self.queued_cost = 0
         self.decoded_bytes = 0  # passes its limit by at most one unit a decode thread
@@ -59,7 +63,9 @@ class Batcher:
         self._batch_cost = batch_cost
         self._max_decoded_bytes = max_decoded_bytes
         self._cost_ahead = num_batches_ahead * batch_cost
+        self._is_from_clip = is_from_clip
         self._jobs: dict[bytes, _Job] = {}
+        self._decoding: set[_Job] = set()
         self._undecoded = FairQueue()
         self._decoded = FairQueue()
         self._closed = False
@@ -103,7 +109,7 @@ class Batcher:
     def _enqueue(self, unit: Unit, source: bytes, owner: str) -> _Job:
         """A unit that is already queued also joins this owner's line."""
         if unit.key not in self._jobs:
-            self._jobs[unit.key] = _Job(unit, source)
+            self._jobs[unit.key] = _Job(unit, source, clip=unit.source if self._is_from_clip(unit) else None)
             self.queued_cost += unit.cost
             self._undecoded.add(unit, owner)
         job = self._jobs[unit.key]
@@ -121,16 +127,36 @@ class Batcher:
 
     def _decode_next(self) -> None:
         with self._lock:
-            unit = None
-            if self.decoded_bytes < self._max_decoded_bytes:
-                # An owner gets only a few batches ahead of the tower, which leaves room for a newcomer.
-                unit = self._undecoded.pop(among=lambda owner: self._decoded.cost(owner) < self._cost_ahead)
-            if unit is None:
+            if (unit := self._pop_undecoded()) is None:
                 if not self._closed:
                     self._can_decode.wait()
                 return
             job = self._jobs[unit.key]
+            self._decoding.add(job)
             self._can_decode.notify()  # where there was room for one, there may be for the next
+        try:
+            self._decode_job(job)
+        finally:
+            with self._lock:
+                self._decoding.remove(job)
+
+    def _pop_undecoded(self) -> Unit | None:
+        """Threads spread over clips before any two share one, so that few wait and a thread a core is enough."""
+        if self.decoded_bytes >= self._max_decoded_bytes:
+            return None
+        num_threads = Counter(job.clip for job in self._decoding if job.clip)
+
+        def pop(most_threads: int) -> Unit | None:
+            return self._undecoded.pop(
+                # An owner gets only a few batches ahead of the tower, which leaves room for a newcomer.
+                among=lambda owner: self._decoded.cost(owner) < self._cost_ahead,
+                skips=lambda unit: num_threads[unit.source] >= most_threads,
+            )
+
+        return pop(most_threads=1) or pop(most_threads=_THREADS_A_CLIP)
+
+    def _decode_job(self, job: _Job) -> None:
+        unit = job.unit
         try:
             media = self._decode(unit, job.source)
         except (MediaError, Unavailable) as error:

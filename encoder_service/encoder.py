@@ -26,7 +26,7 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.options import DEFAULT_MODEL
 from processors.base import load_processor
 from processors.inputs import Samples
-from processors.media.recipes import Sound
+from processors.media.recipes import Picture, Sound
 from processors.options import MediaLimits
 from protocol.errors import SetupError, Unavailable
 from protocol.units import Encoded, MediaError, Unit
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _MIB = 1 << 20
 _MAX_DECODING_CORES = 16
-_GPU_THREADS_A_CORE = 2  # the units of a clip wait for one decoder, so video needs more threads than cores
+_GPU_SPARE_CORES = 2  # with decoders on every core, launching a batch takes longer than the GPU takes to run it
 _GPU_TOWER_THREADS = 3  # handing a batch out can take as long as the GPU takes for the next
 _GPU_DECODE_NICENESS = 10  # or busy decoders delay the thread that launches kernels
 _FALLBACK_THREADS = 2
@@ -68,8 +68,7 @@ class Encoder:
         self._jpegs: GpuJpegs | None = None
         self._uploader: Uploader | None = None
         self._sound_decoders: SoundDecoders | None = None
-        num_decoding_cores = min(_MAX_DECODING_CORES, num_cores())
-        num_threads = options.media_threads or num_decoding_cores * (_GPU_THREADS_A_CORE if on_gpu else 1)
+        num_threads = options.media_threads or _default_threads(on_gpu)
         batch_cost = options.encoder_batch_cost or (16384 if on_gpu else 1024)
         if fallback:
             num_threads = min(num_threads, _FALLBACK_THREADS)
@@ -77,7 +76,7 @@ class Encoder:
         elif self.processor.transcribes and checkpoint.name == DEFAULT_MODEL:
             self._load_whisper()
         if on_gpu and not fallback and "audio" in self.towers:
-            self._sound_decoders = SoundDecoders(min(num_threads, num_decoding_cores), limits, _GPU_DECODE_NICENESS)
+            self._sound_decoders = SoundDecoders(min(num_threads, _MAX_DECODING_CORES), limits, _GPU_DECODE_NICENESS)
         if self._stream is not None:
             if not fallback:  # whose GPU memory is fixed at the start
                 self._start_gpu_decoders(self._stream, options, limits)
@@ -93,6 +92,7 @@ class Encoder:
             num_tower_threads=_GPU_TOWER_THREADS if on_gpu and not fallback else 1,
             decode_niceness=_GPU_DECODE_NICENESS if on_gpu and not fallback else 0,
             num_batches_ahead=8 if on_gpu else 2,  # a GPU would empty two while a clip is being decoded
+            is_from_clip=self._is_from_clip,
         )
 
     @property
@@ -129,6 +129,13 @@ class Encoder:
             self._jpegs = GpuJpegs.start(stream, limits)
         if options.gpu_video:
             self.processor.video_accelerator = GpuVideo(self.device, limits)
+
+    def _is_from_clip(self, unit: Unit) -> bool:
+        try:
+            recipe = self.processor.read_recipe(unit)
+        except MediaError:  # decoding reports it
+            return False
+        return isinstance(recipe, Picture) and bool(recipe.frames)
 
     def _decode_and_upload(self, unit: Unit, source: bytes) -> Media:
         media = self._decode(unit, source)
@@ -218,6 +225,13 @@ class Encoder:
         except torch.OutOfMemoryError:
             advice = "Free some, or pass --no-local-encode." if fallback else "Free some, or choose another --device."
             raise SetupError(f"{self.device} has too little free memory to run the towers. {advice}") from None
+
+
+def _default_threads(on_gpu: bool) -> int:
+    count = num_cores()
+    if on_gpu:
+        count = max(2, count - _GPU_SPARE_CORES)
+    return min(count, _MAX_DECODING_CORES)
 
 
 def _outcome(unit: Unit, num_rows: int, data: memoryview) -> Outcome:

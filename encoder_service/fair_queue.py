@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import filterfalse
+from typing import NamedTuple
 
 from protocol.units import Unit
 
@@ -12,13 +14,14 @@ class _Line:
     units: dict[bytes, Unit] = field(default_factory=dict)
     cost: int = 0
 
-    @property
-    def head(self) -> Unit:
-        return next(iter(self.units.values()))
+    def first(self, skips: Callable[[Unit], bool]) -> Unit | None:
+        return next(filterfalse(skips, self.units.values()), None)
 
-    @property
-    def due(self) -> int:
-        return self.served + self.head.cost
+
+class _Turn(NamedTuple):
+    due: int
+    line: _Line
+    unit: Unit
 
 
 class FairQueue:
@@ -53,15 +56,22 @@ class FairQueue:
                 del self._lines[owner]
 
     def pop(
-        self, *, among: Callable[[str], bool] = lambda owner: True, fits: Callable[[Unit], bool] = lambda unit: True
+        self,
+        *,
+        among: Callable[[str], bool] = lambda owner: True,
+        fits: Callable[[Unit], bool] = lambda unit: True,
+        skips: Callable[[Unit], bool] = lambda unit: False,
     ) -> Unit | None:
-        """The next unit of the owners that `among` admits. One that does not fit keeps its turn, and None comes."""
-        lines = (line for owner, line in self._lines.items() if among(owner))
-        line = min(lines, key=lambda line: (line.due, line.cost), default=None)
-        if line is None or not fits(line.head):
+        """The next unit of the owners that `among` admits. One that does not fit keeps its turn, and None comes.
+
+        A unit that `skips` names keeps its place, and lets those behind it pass.
+        """
+        firsts = ((line, line.first(skips)) for owner, line in self._lines.items() if among(owner))
+        turns = (_Turn(line.served + unit.cost, line, unit) for line, unit in firsts if unit)
+        turn = min(turns, key=lambda turn: (turn.due, turn.line.cost), default=None)
+        if turn is None or not fits(turn.unit):
             return None
-        unit = line.head
-        self._clock = max(self._clock, line.due)
-        line.served = self._clock
-        self.remove(unit)
-        return unit
+        self._clock = max(self._clock, turn.due)
+        turn.line.served = self._clock
+        self.remove(turn.unit)
+        return turn.unit

@@ -26,7 +26,7 @@ class Loader:
         self._canvases = Memo[Image.Image](
             max_items=8, max_bytes=128 << 20, weigh=lambda image: 4 * image.width * image.height
         )
-        self._readers = Memo[ClipReader](max_items=4, max_bytes=2 << 30, weigh=lambda reader: reader.num_bytes)
+        self._readers = Memo[ClipReader](max_items=32, max_bytes=2 << 30, weigh=lambda reader: reader.num_bytes)
 
     def check(self, recipe: Picture) -> None:
         for size in (recipe.size, *recipe.resizes):

@@ -78,7 +78,9 @@ class ClipReader:
         self._passed: dict[int, av.VideoFrame] = {}
         self._last = max((time for run in self._clip.runs for time in run.wanted), default=0)
         frame_bytes = 3 * track.coded_size[0] * track.coded_size[1]
-        self.num_bytes = len(source) + PASSED_BYTES + 8 * frame_bytes  # with the decoder's reference frames
+        num_wanted = sum(len(run.wanted) for run in self._clip.runs)
+        self._max_passed_bytes = min(PASSED_BYTES, num_wanted * frame_bytes)
+        self.num_bytes = len(source) + self._max_passed_bytes + 8 * frame_bytes  # with the decoder's reference frames
 
     def read(self, times: tuple[int, ...], alpha: Alpha) -> Iterator[Image.Image]:
         return map(Image.fromarray, self.read_arrays(times, alpha))
@@ -107,7 +109,7 @@ class ClipReader:
                     self._frames = iter(())  # frees the decoder
                 return frame
             self._passed[position] = frame
-            if (len(self._passed) - 1) * sum(plane.buffer_size for plane in frame.planes) > PASSED_BYTES:
+            if (len(self._passed) - 1) * sum(plane.buffer_size for plane in frame.planes) > self._max_passed_bytes:
                 del self._passed[next(iter(self._passed))]
         raise MediaError("The video lacks a frame that was planned.")
 

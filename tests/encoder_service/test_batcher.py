@@ -3,8 +3,10 @@
 import queue
 import subprocess
 import sys
+import threading
 import time
 import weakref
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -183,6 +185,33 @@ def test_closing_does_not_wait_for_a_hung_tower(rig, monkeypatch):
 def test_a_process_exits_without_aborting_while_its_tower_spins():
     ended = subprocess.run([sys.executable, "-c", SPIN_AND_CLOSE], cwd=ROOT, capture_output=True, timeout=120)
     assert ended.returncode == 1 and b"without waiting for the tower thread" in ended.stderr
+
+
+def test_threads_spread_over_clips_and_at_most_two_share_one():
+    started, gates = [], defaultdict(threading.Event)
+
+    def decode(unit, source):
+        started.append(unit.key.decode())
+        assert gates[unit.key.decode()].wait(WAIT)
+        return Samples(np.zeros(1, np.float32))
+
+    limits = {"num_threads": 3, "batch_cost": 100, "max_decoded_bytes": 10_000, "is_from_clip": lambda unit: True}
+    clips = Batcher(decode, lambda units, _: [memoryview(unit.key) for unit in units], EmbeddingCache(0), **limits)
+
+    def submit(*names):
+        return [clips.submit(Unit(name.encode(), name[0].encode(), "vision", b"", 1, 1), b"", "one") for name in names]
+
+    futures = submit("a1", "a2", "a3", "a4")
+    wait_until(lambda: len(started) == 2)
+    futures += submit("b1", "b2", "c1")
+    wait_until(lambda: len(started) == 3)
+    gates["a1"].set()
+    wait_until(lambda: len(started) == 4)
+    assert sorted(started[:2]) + started[2:] == ["a1", "a2", "b1", "c1"]
+    for name in ("a2", "a3", "a4", "b1", "b2", "c1"):
+        gates[name].set()
+    assert len({bytes(future.result(WAIT).data) for future in futures}) == 7
+    clips.close()
 
 
 def test_a_stream_of_newcomers_does_not_starve_a_costly_unit():
