@@ -64,6 +64,17 @@ class Sequences:
         return slice(offset, own[-1].first_token + own[-1].num_new), part
 
 
+class PaddedSequences(NamedTuple):
+    """The sequences of a replayed step, long or short, of which the host knows nothing. All are int32.
+
+    Every row belongs to one. Those of padding have length 0.
+    """
+
+    starts: Tensor
+    lengths: Tensor
+    table_rows: Tensor  # each one's row of the page table
+
+
 @kernel
 def rotate_and_store(
     q: Tensor,
@@ -154,6 +165,24 @@ def paged_attention(
                 visible &= age >= 0
         out[new] = _attend(queries, k, v, visible, scale, sinks).flatten(0, 1).transpose(0, 1)
     return out if out_factor == 1 else out * out_factor
+
+
+@kernel
+def padded_window_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    padded: PaddedSequences,
+    scale: float,
+    window: int,
+    sinks: Tensor | None = None,
+    out_factor: float = 1.0,
+) -> Tensor:
+    """`paged_attention` in one launch that fits any step of this many rows. It shares out no keys, so suits few."""
+    sequences = Sequences(padded.starts, padded.lengths, num_single=0, max_new=len(q))
+    own_table = table.index_select(0, padded.table_rows)
+    return paged_attention.twin(q, k_cache, v_cache, own_table, sequences, scale, window, sinks, out_factor)
 
 
 @kernel

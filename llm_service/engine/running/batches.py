@@ -13,10 +13,10 @@ from llm_service.engine.running.memory import zeros
 from llm_service.engine.running.transfer import upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import Chunk, PageWrite
-from llm_service.models.layers.batch import Batch
+from llm_service.models.layers.batch import Batch, PaddedStep
 from llm_service.parallel.group import Group, Meanwhile
 from llm_service.parallel.lanes import Lanes
-from modeling.kernels.paged import Extent, Sequences
+from modeling.kernels.paged import Extent, PaddedSequences, Sequences
 
 
 class Run(NamedTuple):
@@ -160,6 +160,20 @@ class PageTables:
     def decode_rows(self, packed: Tensor, num_runs: int, width: int) -> Rows:
         """Of a step that is padded to `num_runs` short runs and `width` rows for each."""
         return Rows(packed, num_runs, num_runs, max_new=width, max_short=width, num_axes=self._num_axes)
+
+    def pack_sequences(self, runs: list[Run], num_rows: int) -> list[int]:
+        """For `padded_step`, always as long. The rows after the runs' go to a sequence of padding."""
+        num_padding = self.padding_seat + 1 - len(runs)
+        starts = list(accumulate((len(run.values) for run in runs), initial=0)) + [num_rows] * num_padding
+        lengths = [run.start + len(run.values) for run in runs] + [0] * num_padding
+        seats = [run.seat for run in runs] + [self.padding_seat] * num_padding
+        return starts + lengths + seats
+
+    def padded_step(self, packed: Tensor) -> PaddedStep:
+        count = self.padding_seat + 1
+        starts, lengths, seats = packed.split([count + 1, count, count])
+        tables = dict(zip(self._shape.num_pages, self._tables[:-1], strict=True))
+        return PaddedStep(PaddedSequences(starts, self._shifted(lengths, seats), seats), tables)
 
     def positions(self, rows: Rows) -> Tensor:
         parts = rows.split()

@@ -1,7 +1,8 @@
 """Piecewise CUDA graphs, for steps that hold a prefill.
 
-What works on each token alone is replayed, padded to the next captured size. What looks across tokens depends on the
-step's sequences, and runs eagerly between the pieces, on the real tokens alone: see `Batch.across_tokens`.
+What works on each token alone is replayed, padded to the next captured size, and so is attention in a short window.
+What looks further depends on the step's sequences, and runs eagerly between the pieces, on the real tokens alone: see
+`Batch.across_tokens`.
 """
 
 from bisect import bisect_left
@@ -9,9 +10,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from llm_service.engine.running import graphs
+from llm_service.engine.running.batches import PageTables, Run
+from llm_service.engine.running.transfer import stage, upload
 from llm_service.models.layers.batch import Batch, TokenMixing
 
 T = TypeVar("T")
@@ -49,11 +53,16 @@ class _Recording:
 
 class PiecewiseGraphs(Generic[T]):
     def __init__(
-        self, most: int, padding: Callable[[int], tuple[Tensor, Batch]], forward: Callable[[Tensor, Batch], T]
+        self,
+        most: int,
+        tables: PageTables,
+        padding: Callable[[int], tuple[Tensor, Batch]],
+        forward: Callable[[Tensor, Batch], T],
     ) -> None:
         """`padding(size)` makes the stream and the batch of a step that holds no request; `forward` runs them."""
         self._sizes = captured_sizes(most)
         self.most = self._sizes[-1]
+        self._tables = tables
         self._forward = forward
         self._recorder = graphs.Recorder()
         self._recordings: dict[int, _Recording] = {}
@@ -61,22 +70,29 @@ class PiecewiseGraphs(Generic[T]):
         self._buffers: dict[tuple, Tensor] = {}  # for the gaps' outputs; all layers and sizes share them
         with self._recorder.session():
             self._stream, self._batch = padding(self.most)
+            self._sequences = upload(tables.pack_sequences([], 0), np.int32, self._stream.device)
             for size in reversed(self._sizes):  # the largest first, so that the others fit in its memory
+                self._write_sequences([], size)
                 self._capture(size, self._warm_up(*padding(size)))
 
-    def replay(self, stream: Tensor, batch: Batch) -> T:
+    def replay(self, stream: Tensor, batch: Batch, runs: list[Run]) -> T:
         """The output has padding rows too, and is valid until the next replay."""
         count = len(stream)
         size = self._sizes[bisect_left(self._sizes, count)]
         _fill(self._stream[:size], stream)
         for name, held in self._batch.row_tensors().items():
             _fill(held[:size], batch.row_tensors().get(name))
+        self._write_sequences(runs, size)
         recording = self._recordings[size]
         for piece, gap in zip(recording.pieces, recording.gaps, strict=False):
             piece()
             gap.run(batch, count)
         recording.pieces[-1]()
         return self._outputs[size]
+
+    def _write_sequences(self, runs: list[Run], size: int) -> None:
+        staged = stage(self._tables.pack_sequences(runs, size), np.int32, self._sequences.device)
+        self._sequences.copy_(staged, non_blocking=True)
 
     def _warm_up(self, stream: Tensor, batch: Batch) -> list[Tensor]:
         """Compiles the kernels. Returns the buffer for each gap's output."""
@@ -88,6 +104,7 @@ class PiecewiseGraphs(Generic[T]):
             return output
 
         batch.run_gap = run_gap
+        batch.padded = self._tables.padded_step(self._sequences)
         self._forward(stream, batch)
         return outputs
 
@@ -105,6 +122,7 @@ class PiecewiseGraphs(Generic[T]):
         batch = self._batch.first_rows(size)
         batch.run_gap = leave_gap
         self._recorder.begin()
+        batch.padded = self._tables.padded_step(self._sequences)
         self._outputs[size] = self._forward(self._stream[:size], batch)
         recording.pieces.append(self._recorder.end())
 

@@ -102,7 +102,8 @@ class Runner:
             if most := min(self.limits.num_seats, self.limits.max_step_tokens // width):
                 self._decode_graphs[width] = capture(most, width)
         if not self._ranks.dp_attention:  # one rank's prefill would make all send as much padding
-            self._piecewise_graphs = PiecewiseGraphs(self.limits.max_step_tokens, self._padding_step, self._forward)
+            most = self.limits.max_step_tokens
+            self._piecewise_graphs = PiecewiseGraphs(most, self._tables, self._padding_step, self._forward)
 
     def run(self, step: Step, imported: Sequence[memoryview] = ()) -> Tensor | None:
         """What this stage makes of each of the step's tokens. A pipeline passes it on."""
@@ -226,8 +227,10 @@ class Runner:
             batch = self._tables.batch(rows)
             batch.deepstack = deepstack
             graphs = self._piecewise_graphs
-            run = graphs.replay if graphs and len(stream) <= graphs.most else self._forward
-            forward = run(stream, batch).first_rows(len(stream))
+            if graphs and len(stream) <= graphs.most:
+                forward = graphs.replay(stream, batch, runs).first_rows(len(stream))
+            else:
+                forward = self._forward(stream, batch)
         self._count_experts(forward, rows)
         return forward
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm_service.models.layers.batch import Batch
+from llm_service.models.layers.batch import Batch, PaddedStep
 from llm_service.models.layers.state import PagedState, Window
 from llm_service.parallel.shard import Shard
 from modeling.kernels.head_norm import norm_heads
-from modeling.kernels.paged import paged_attention, rotate_and_store
+from modeling.kernels.paged import padded_window_attention, paged_attention, rotate_and_store
 from modeling.linear import Linear
 from modeling.loading.weights import Weights
 from modeling.matrix import Matrix, join_rows
+
+_LONGEST_REPLAYED = 512  # of windows; a decode shares the keys of a longer one among programs, which takes a gap
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,18 @@ class Attention:
         turns = batch.turns(self.frequencies)
         slots = batch.slots[self.state.window]
         rotate_and_store(q, k, v, turns, keys, values, slots, 1 / k_scale, self.value_factor / v_scale)
+        window = self.state.window
+        if batch.padded and window and window <= _LONGEST_REPLAYED:
+            return self._read_window(batch.padded, q, window).flatten(1)
         return batch.across_tokens(self._read_cache, q).flatten(1)
+
+    def _read_window(self, step: PaddedStep, q: Tensor, window: int) -> Tensor:
+        keys, values = self.state.tensors
+        k_scale, v_scale = self.state.scales
+        table = step.tables[window]
+        return padded_window_attention(
+            q, keys, values, table, step.sequences, self.scale * k_scale, window, self.sinks, v_scale
+        )
 
     def _read_cache(self, batch: Batch, q: Tensor) -> Tensor:
         keys, values = self.state.tensors

@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Concatenate, cast
+from typing import Concatenate, NamedTuple, cast
 
 from torch import Tensor
 
 from llm_service.models.layers.state import Window
 from llm_service.parallel.lanes import AnyLanes
-from modeling.kernels.paged import Sequences
+from modeling.kernels.paged import PaddedSequences, Sequences
 from modeling.rotary import turns
 
 TokenMixing = Callable[Concatenate["Batch", ...], Tensor]  # takes the batch, then tensors with a row for each token
+
+
+class PaddedStep(NamedTuple):
+    """What a piecewise graph can read of each step's sequences."""
+
+    sequences: PaddedSequences
+    tables: dict[Window, Tensor]  # [request slots, pages]
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Batch:
     deepstack: Tensor | None = None
     run_gap: Callable[[TokenMixing, tuple[Tensor, ...]], Tensor] | None = None  # set while graphs are captured
     gap_output: Tensor | None = None  # while they are replayed: a gap's result that lies here need not be copied
+    padded: PaddedStep | None = None  # set while they are captured, for a layer that can do without a gap
 
     def turns(self, frequencies: Tensor) -> Tensor:
         """Computed once a step for the layers that share `frequencies`, which under M-RoPE has a row for each axis."""

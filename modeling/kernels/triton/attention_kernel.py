@@ -118,16 +118,30 @@ def _attend_keys(
     return peak, mass, totals
 
 
+@triton.jit
+def _find_block(
+    item: tl.tensor, starts: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    SEQUENCES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The item's sequence, and which block of its rows. Each sequence has a spare item, for its last, partial block."""
+    every = tl.arange(0, SEQUENCES)
+    first_items = tl.load(starts + every, every < count, 0) * GROUP // ROWS + every
+    has_begun = (every < count) & (first_items <= item)
+    return tl.max(tl.where(has_begun, every, 0)), item - tl.max(tl.where(has_begun, first_items, 0))
+
+
 @triton.jit(
-    do_not_specialize=["table", "table_stride", "starts", "lengths", "first_sequence", "count", "num_wanted", "max_new"]
-)
+    do_not_specialize=[
+        "table", "table_stride", "table_rows", "starts", "lengths", "first_sequence", "count", "num_wanted", "max_new",
+    ]
+)  # fmt: skip
 def attend(
     front: tl.tensor, front_token: tl.tensor, front_head: tl.tensor,
     back: tl.tensor, back_token: tl.tensor, back_head: tl.tensor,
     k_front: tl.tensor, k_back: tl.tensor, values: tl.tensor,
     FRONT_CELL: tl.constexpr, FRONT_HEAD: tl.constexpr, BACK_CELL: tl.constexpr, BACK_HEAD: tl.constexpr,
     VALUE_CELL: tl.constexpr, VALUE_HEAD: tl.constexpr,
-    table: tl.tensor, table_stride: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
+    table: tl.tensor, table_stride: tl.tensor, table_rows: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
     first_sequence: tl.tensor, count: tl.tensor, num_wanted: tl.tensor, sinks: tl.tensor, out: tl.tensor,
     parts: tl.tensor, log_sums: tl.tensor, spans: tl.tensor, max_new: tl.tensor, scale: tl.tensor,
     out_factor: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
@@ -140,6 +154,8 @@ def attend(
     item = tl.program_id(1)
     if parts is None:
         sequence = item
+        if table_rows is not None:
+            sequence, block = _find_block(item, starts, count, GROUP, ROWS, SEQUENCES)
         first_item = item
         splits = 1
     else:
@@ -158,7 +174,8 @@ def attend(
         end = tl.minimum(end, begin + (item - first_item + 1) * num_tiles // splits * KEYS)
         begin += (item - first_item) * num_tiles // splits * KEYS
 
-    pages = table + (first_sequence + sequence).to(tl.int64) * table_stride if PAGE else None
+    table_row = first_sequence + sequence if table_rows is None else tl.load(table_rows + sequence)
+    pages = table + table_row.to(tl.int64) * table_stride if PAGE else None
     first_cell = 0 if PAGE else sequence.to(tl.int64) * table_stride
     k_front += first_cell * FRONT_CELL + kv_head * FRONT_HEAD
     if BACK:

@@ -10,10 +10,10 @@ import torch
 import triton
 from torch import Tensor
 
-from modeling.kernels.paged import Sequences
+from modeling.kernels.paged import PaddedSequences, Sequences
 from modeling.kernels.triton.attention_kernel import LOG2_E, attend
 from modeling.kernels.triton.card import this_card
-from modeling.kernels.triton.key_splits import MAX_SPLITS, merge, new_parts
+from modeling.kernels.triton.key_splits import MAX_SPLITS, Parts, merge, new_parts
 from modeling.kernels.triton.overlap import can_overlap
 
 # A prefill with this many new tokens first copies its keys and values out of their pages, which it reads faster.
@@ -59,6 +59,18 @@ class Queries(NamedTuple):
     out_factor: float
     window: int | None = None
     sinks: Tensor | None = None
+
+
+class Work(NamedTuple):
+    """What one launch does: sequences from the `first` on, with up to `max_new` new tokens each."""
+
+    first: int
+    num_sequences: int
+    max_new: int
+    short: bool = False
+    table_rows: Tensor | None = None  # of padded sequences, whose items are blocks of rows
+    parts: Parts | None = None  # if keys are split, among about `num_wanted` items
+    num_wanted: int = 0
 
 
 def choose_tile(num_rows: int, queries: Queries, cache: Cache, *, short: bool) -> Tile:
@@ -123,7 +135,7 @@ def paged_attention(
     out_factor: float = 1.0,
     room: Tensor | None = None,
 ) -> Tensor:
-    front = 1 << (q.shape[2].bit_length() - 1)
+    front = _front_width(q)
     out = _new_output(q, v_cache.shape[3], sequences, room)
     queries = Queries(q[..., :front], q[..., front:], out, sequences, scale, out_factor, window, sinks)
     paged = Cache(k_cache[..., :front], k_cache[..., front:], v_cache, table)
@@ -137,12 +149,38 @@ def paged_attention(
     for gathers, run in groupby(long, lambda one: one[1].num_new >= LEAST_GATHERED and one[1].length <= most_gathered):
         extents = dict(run)
         if not gathers:
-            _launch(queries, paged, min(extents), len(extents), max(extent.num_new for extent in extents.values()))
+            max_new = max(extent.num_new for extent in extents.values())
+            _launch(queries, paged, Work(min(extents), len(extents), max_new))
             continue
         for index, extent in extents.items():
             pages = table[index, : triton.cdiv(extent.length, page_size)]
             keys, values = (part.index_select(0, pages).to(q.dtype).flatten(0, 1)[None] for part in (k_cache, v_cache))
-            _launch(queries, Cache(keys[..., :front], keys[..., front:], values, None), index, 1, extent.num_new)
+            gathered = Cache(keys[..., :front], keys[..., front:], values, None)
+            _launch(queries, gathered, Work(index, 1, extent.num_new))
+    return out
+
+
+def padded_window_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    padded: PaddedSequences,
+    scale: float,
+    window: int,
+    sinks: Tensor | None = None,
+    out_factor: float = 1.0,
+) -> Tensor:
+    front = _front_width(q)
+    sequences = Sequences(padded.starts, padded.lengths, num_single=0, max_new=len(q))
+    out = _new_output(q, v_cache.shape[3], sequences)
+    queries = Queries(q[..., :front], q[..., front:], out, sequences, scale, out_factor, window, sinks)
+    cache = Cache(k_cache[..., :front], k_cache[..., front:], v_cache, table)
+    num_kv_heads = k_cache.shape[2]
+    num_rows = len(q) * q.shape[1] // num_kv_heads
+    tile = choose_tile(num_rows, queries, cache, short=False)
+    work = Work(0, len(padded.lengths), len(q), table_rows=padded.table_rows)
+    _run(queries, cache, work, tile, grid=(num_kv_heads, num_rows // tile.rows + work.num_sequences))
     return out
 
 
@@ -174,8 +212,12 @@ def expanded_attention(
     out = _new_output(q, values.shape[3], sequences, room)
     queries = Queries(q[..., :front], q[..., front:], out, sequences, scale, out_factor)
     cache = Cache(keys, shared_keys.expand(-1, -1, q.shape[1], -1), values, table=None)
-    _launch(queries, cache, 0, len(sequences.lengths), sequences.max_new)
+    _launch(queries, cache, Work(0, len(sequences.lengths), sequences.max_new))
     return out
+
+
+def _front_width(q: Tensor) -> int:
+    return 1 << (q.shape[2].bit_length() - 1)
 
 
 def _new_output(q: Tensor, width: int, sequences: Sequences, room: Tensor | None = None) -> Tensor:
@@ -189,49 +231,59 @@ def _launch_all(queries: Queries, cache: Cache) -> Tensor:
     sequences = queries.sequences
     _launch_short(queries, cache)
     if num_long := len(sequences.lengths) - sequences.num_single:
-        _launch(queries, cache, sequences.num_single, num_long, sequences.max_new)
+        _launch(queries, cache, Work(sequences.num_single, num_long, sequences.max_new))
     return queries.out
 
 
 def _launch_short(queries: Queries, cache: Cache) -> None:
     if count := min(queries.sequences.num_single, len(queries.out)):
-        _launch(queries, cache, 0, count, queries.sequences.max_short, short=True)
+        _launch(queries, cache, Work(0, count, queries.sequences.max_short, short=True))
 
 
-def _launch(queries: Queries, cache: Cache, first: int, count: int, max_new: int, *, short: bool = False) -> None:
-    """For `count` sequences from the `first`, with up to `max_new` new tokens each."""
+def _launch(queries: Queries, cache: Cache, work: Work) -> None:
+    out = queries.out
+    count = work.num_sequences
+    page_size, num_kv_heads = cache.k_front.shape[1:3]
+    num_rows = out.shape[1] // num_kv_heads * work.max_new
+    tile = choose_tile(num_rows, queries, cache, short=work.short)
+    row_programs = triton.cdiv(num_rows, tile.rows) * num_kv_heads
+
+    num_wanted = min(tile.occupancy * this_card().num_processors // row_programs, MAX_SPLITS)
+    most_keys = queries.window or (page_size if cache.table is None else cache.table.shape[1] * page_size)
+    if most_keys <= tile.min_keys or num_wanted <= (1 if work.short else 2 * count):
+        return _run(queries, cache, work, tile, grid=(row_programs, count))
+    num_items = min(num_wanted + count, count * triton.cdiv(most_keys, tile.min_keys))
+    parts = new_parts(out, num_items, count, work.max_new)
+    _run(queries, cache, work._replace(parts=parts, num_wanted=num_wanted), tile, grid=(row_programs, num_items))
+    merge(parts, out, _starts(queries, work), work.first)
+
+
+def _run(queries: Queries, cache: Cache, work: Work, tile: Tile, grid: tuple[int, int]) -> None:
     front, back, out, sequences = queries[:4]
     table = cache.table
     page_size, num_kv_heads = cache.k_front.shape[1:3]
-    group = out.shape[1] // num_kv_heads
-    tile = choose_tile(group * max_new, queries, cache, short=short)
-    row_programs = triton.cdiv(group * max_new, tile.rows) * num_kv_heads
-
-    num_wanted = min(tile.occupancy * this_card().num_processors // row_programs, MAX_SPLITS)
-    most_keys = queries.window or (page_size if table is None else table.shape[1] * page_size)
-    is_split = most_keys > tile.min_keys and num_wanted > (1 if short else 2 * count)
-    num_items = min(num_wanted + count, count * triton.cdiv(most_keys, tile.min_keys)) if is_split else count
-    parts = new_parts(out, num_items, count, max_new) if is_split else None
-
     has_back = back.shape[2] > 0
     cached = [_as_read(part) for part in (cache.k_front, cache.k_back if has_back else None, cache.values)]
     strides = [stride for part in cached for stride in ((0, 0) if part is None else part.stride()[1:3])]
-    starts = None if short and max_new == 1 else sequences.starts
-    attend[row_programs, num_items](
+    is_searched = work.parts is not None or work.table_rows is not None  # each program looks for its sequence
+    attend[grid](
         front, *front.stride()[:2], back if has_back else None, *back.stride()[:2], *cached, *strides,
-        table, page_size if table is None else table.stride(0), starts, sequences.lengths, first, count, num_wanted,
-        queries.sinks, out, *(parts or (None, None, None)), max_new, queries.scale * LOG2_E.value,
-        float(queries.out_factor),
-        KV_HEADS=num_kv_heads, GROUP=group, PAGE=0 if table is None else page_size, WINDOW=queries.window or 0,
-        FRONT=front.shape[2], BACK=back.shape[2], VALUE=out.shape[2], ROWS=tile.rows, KEYS=tile.keys,
-        MIN_KEYS=tile.min_keys, SEQUENCES=max(triton.next_power_of_2(count), 256) if is_split else 0,
-        MASK_ALL=short or bool(queries.window), CAUSAL=sequences.is_causal, num_warps=tile.warps,
-        FETCHED=_FETCHED_KEYS if short and can_overlap() else 0,
+        table, page_size if table is None else table.stride(0), work.table_rows, _starts(queries, work),
+        sequences.lengths, work.first, work.num_sequences, work.num_wanted, queries.sinks, out,
+        *(work.parts or (None, None, None)), work.max_new, queries.scale * LOG2_E.value, float(queries.out_factor),
+        KV_HEADS=num_kv_heads, GROUP=out.shape[1] // num_kv_heads, PAGE=0 if table is None else page_size,
+        WINDOW=queries.window or 0, FRONT=front.shape[2], BACK=back.shape[2], VALUE=out.shape[2], ROWS=tile.rows,
+        KEYS=tile.keys, MIN_KEYS=tile.min_keys,
+        SEQUENCES=max(triton.next_power_of_2(work.num_sequences), 256) if is_searched else 0,
+        MASK_ALL=work.short or bool(queries.window), CAUSAL=sequences.is_causal, num_warps=tile.warps,
+        FETCHED=_FETCHED_KEYS if work.short and can_overlap() else 0,
         num_stages=tile.depth if table is None else 2 * tile.depth - 1,  # the page table takes half of the stages
         launch_pdl=can_overlap(),
     )  # fmt: skip
-    if parts:
-        merge(parts, out, starts, first)
+
+
+def _starts(queries: Queries, work: Work) -> Tensor | None:
+    return None if work.short and work.max_new == 1 else queries.sequences.starts
 
 
 def _as_read(part: Tensor | None) -> Tensor | None:

@@ -6,9 +6,11 @@ import torch
 
 from modeling.kernels.paged import (
     Extent,
+    PaddedSequences,
     Sequences,
     expanded_attention,
     latent_attention,
+    padded_window_attention,
     paged_attention,
     rotate_and_store,
     rotate_and_store_latent,
@@ -74,6 +76,26 @@ def attention_case(step, heads, kv_heads, k_width, v_width, page, window, sinks,
 def test_attention(device, dtype, step, heads, kv_heads, k_width, v_width, page, window, sinks, fp8):
     args = attention_case(step, heads, kv_heads, k_width, v_width, page, window, sinks, dtype, fp8, device)
     assert_rows_close(paged_attention.triton(*args), paged_attention.twin(*args))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("step", "heads", "kv_heads", "k_width", "v_width", "window", "fp8"),
+    [
+        ([*SHORT, (5, 0), (0, 0), (0, 0)], 4, 2, 24, 16, 8, False),
+        ([(16, 16), (1, 3), (17, 60), (0, 0)], 3, 1, 8, 8, 40, True),
+        on_gpu([*LONG, (77, 0), *[(0, 0)] * 300], 8, 1, 192, 128, 128, False),
+        on_gpu([*LONG, (0, 0)], 64, 8, 192, 128, 128, True),
+    ],
+)
+def test_a_padded_step_in_one_launch(device, dtype, step, heads, kv_heads, k_width, v_width, window, fp8):
+    args = attention_case(step, heads, kv_heads, k_width, v_width, 16, window, True, dtype, fp8, device)
+    q, k, v, table, sequences, *rest = args
+    order = torch.randperm(len(table), device=device)
+    padded = PaddedSequences(sequences.starts, sequences.lengths, table_rows=order.argsort().int())
+    expected = paged_attention.twin(*args)
+    for attend in (padded_window_attention.triton, padded_window_attention.twin):
+        assert_rows_close(attend(q, k, v, table[order], padded, *rest), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
