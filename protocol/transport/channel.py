@@ -11,7 +11,7 @@ import logging
 import math
 import socket
 import struct
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload
@@ -38,6 +38,7 @@ class Channel:
         self._reader: nixl.Reader | None = None
         self._sending = ThreadPoolExecutor(max_workers=1, thread_name_prefix="payloads out")
         self._receiving = ThreadPoolExecutor(max_workers=1, thread_name_prefix="payloads in")
+        self._last_queued: Future[None] | None = None
         connection.setblocking(True)
         if patience is not None:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAIT)
@@ -64,7 +65,11 @@ class Channel:
 
     def send(self, payload: Payload) -> None:
         """Never blocks. A failure ends the channel, which the receiver reports."""
-        self._sending.submit(self._send, memoryview(payload))
+        payload = memoryview(payload)
+        is_next = self._last_queued is None or self._last_queued.done()
+        if self.is_local and is_next and self._pass_descriptor(payload, socket.MSG_DONTWAIT):
+            return  # sooner than a thread could wake
+        self._last_queued = self._sending.submit(self._send, payload)
 
     def receive(self) -> memoryview:
         """Blocks for the next payload. Raises `OSError`, after which the channel can only be closed."""
@@ -88,6 +93,8 @@ class Channel:
         return payload
 
     async def receive_async(self) -> memoryview:
+        if self.is_local and self._has_descriptor_come():
+            return self.receive()
         return await asyncio.get_running_loop().run_in_executor(self._receiving, self.receive)
 
     def close(self) -> None:
@@ -133,14 +140,22 @@ class Channel:
         others = [(stripe, payload[place * size :][:size]) for place, stripe in enumerate(self.stripes, start=1)]
         return payload[:size], others
 
-    def _pass_descriptor(self, payload: memoryview) -> bool:
+    def _pass_descriptor(self, payload: memoryview, flags: int = 0) -> bool:
         if (descriptor := descriptor_of(payload)) is None:
             return False
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
         try:
-            socket.send_fds(self._connection, [_HEADER.pack(len(payload), True)], [descriptor])
+            self._connection.sendmsg([_HEADER.pack(len(payload), True)], [rights], flags)  # `send_fds` drops its flags
         except OSError:  # the system limits the descriptors that one user has on their way
             return False
         return True
+
+    def _has_descriptor_come(self) -> bool:
+        try:
+            header = self._connection.recv(_HEADER.size, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        return len(header) == _HEADER.size and _HEADER.unpack(header)[1]
 
     def _receive_header(self) -> tuple[bytearray, list[int]]:
         for num_waits in itertools.count(1):

@@ -12,6 +12,7 @@ from protocol.transport import memory
 from protocol.transport.channel import Channel
 from protocol.transport.memory import allocate, descriptor_of, share
 from tests.servers import ROOT
+from tests.stand_ins import in_loop
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shared memory needs Linux")
 
@@ -89,3 +90,15 @@ def test_held_payloads_leave_half_of_the_descriptors_and_give_the_rest_back(monk
     while len(os.listdir("/proc/self/fd")) > before:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+@in_loop
+async def test_shared_payloads_keep_their_place_among_others_even_when_the_socket_is_full():
+    ours, theirs = socket.socketpair()
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    shared = [share(bytes([number]) * 5000) for number in range(40)]
+    payloads = [*shared[:30], b"small", shared[30], b"private" * 100_000, *shared[31:]]
+    with closing(Channel(ours)) as sender, closing(Channel(theirs)) as receiver:
+        for payload in payloads:
+            sender.send(payload)
+        assert [bytes(await receiver.receive_async()) for _ in payloads] == [bytes(payload) for payload in payloads]
