@@ -1,6 +1,6 @@
 """One rank of a `--tp 8` deployment at full depth, without its collectives, against its floors.
 
-python -m benchmarks.rank mimo|kimi [--profile] [--drafts N ...]
+python -m benchmarks.rank mimo|kimi [--profile] [--fp8-cache] [--drafts N ...]
 
 The rank has an eighth of the published heads, widths and vocabulary. An 80 GB card holds 31 of Kimi's 61 layers.
 MiMo's prefills are timed with and without `--fp8-activations`. The last line holds every ratio, as JSON.
@@ -10,7 +10,7 @@ import argparse
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,12 +87,13 @@ def run(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str, flo
     print(f"built in {time.perf_counter() - start:.0f} s", flush=True)
     ratios: dict[str, float] = {}
 
-    def report(rows: Iterator[Row], suffix: str = "") -> None:
+    def report(rows: Iterable[Row], suffix: str = "") -> None:
         for shape, seconds, floor in rows:
             ratios[f"{name}_{shape}{suffix}"] = ratio = round(seconds / floor, 2)
             print(f"{shape}{suffix}: {seconds * 1e3:.2f} ms, floor {floor * 1e3:.2f}, ratio {ratio}", flush=True)
 
-    report(time_decodes(driver, model, rates))
+    decodes = list(time_decodes(driver, model, rates))
+    report(decodes)
     report(time_prefills(driver, model, rates))
     loaded = driver.model
     if name == "mimo":
@@ -111,6 +112,13 @@ def run(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str, flo
             rate = driver.tokens_per_second(DECODES["decode_32x8k"], DRAFTING_STEPS)
         ratios[f"{name}_speed_up_{count}_drafted"] = round(rate / plain, 2)
         print(f"32x8k, {count} drafted: {rate:,.0f} tokens/s, {rate / plain:.2f} times {plain:,.0f}", flush=True)
+    if arguments.fp8_cache:
+        del driver
+        free_memory()
+        driver = Driver(folder, device, loaded, kv_cache_dtype="fp8", **options)
+        for (shape, seconds, _), in_bfloat16 in zip(time_decodes(driver, model, rates), decodes, strict=True):
+            ratios[f"{name}_{shape}_fp8_cache_over_bfloat16"] = ratio = round(seconds / in_bfloat16.seconds, 2)
+            print(f"{shape}, FP8 cache: {seconds * 1e3:.2f} ms, {ratio} of bfloat16's", flush=True)
     return ratios
 
 
@@ -118,6 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=["mimo", "kimi"])
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
+    parser.add_argument("--fp8-cache", action="store_true", help="time the decodes with an FP8 KV cache too")
     parser.add_argument("--drafts", type=int, nargs="*", default=[], help="numbers of MTP draft tokens, for mimo")
     arguments = parser.parse_args()
     if arguments.drafts and arguments.model != "mimo":
