@@ -85,7 +85,7 @@ class Engine:
         num_preemptions = self.scheduler.num_preemptions
         plan = self.scheduler.plan()
         self.num_steps += bool(plan.requests)
-        plan.step.census = self._is_census_due()
+        plan.step.census = self._is_census_due(plan)
         if plan.step or plan.handed_over:
             self._in_flight.append((plan, self.executor.start(plan)))
             self.scheduler.settle(plan)
@@ -154,10 +154,12 @@ class Engine:
             return 0
         return int(self.plan_ahead)
 
-    def _is_census_due(self) -> bool:
+    def _is_census_due(self, plan: Plan) -> bool:
+        """Once a second, and when the work runs out: then while its last step still runs, unless in a pipeline."""
         if self.num_steps == self._num_steps_counted or not self.executor.runner.model.sizes.num_experts:
             return False
-        if self.scheduler.requests and time.monotonic() < self._census_at:
+        has_work = self.scheduler.requests if self._num_stages > 1 else plan.requests
+        if has_work and time.monotonic() < self._census_at:
             return False
         self._num_steps_counted = self.num_steps
         self._census_at = time.monotonic() + _CENSUS_SECONDS
