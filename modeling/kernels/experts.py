@@ -64,6 +64,14 @@ def run_experts(
     return (out if base is None else out + base.result()).to(x.dtype)
 
 
+@kernel
+def count_choices(counts: Tensor, chosen: Tensor, owners: Tensor, padding: int) -> None:
+    """Adds `chosen` [tokens, layers, top_k] to `counts` (int64 [layers, experts]), less the tokens of padding."""
+    experts = chosen.transpose(0, 1).long().clamp_(0, counts.shape[1] - 1)
+    is_live = owners != padding
+    counts.scatter_add_(1, experts.flatten(1), is_live.long()[:, None].expand_as(experts).flatten(1))
+
+
 def takes_fp8_activations(matrix: Matrix) -> bool:
     return matrix.in_blocks and matrix.group == FP8_BLOCK and matrix.num_inputs % FP8_BLOCK == 0
 

@@ -76,6 +76,13 @@ class PaddedSequences(NamedTuple):
 
 
 @kernel
+def find_slots(tables: Tensor, table_rows: Tensor, positions: Tensor, page_size: int) -> Tensor:
+    """int32 [pools, tokens]: where each token is cached, by its row of `tables` [pools, rows, pages]."""
+    pages = tables[:, table_rows, positions // page_size]
+    return torch.add(positions % page_size, pages, alpha=page_size).contiguous()
+
+
+@kernel
 def rotate_and_store(
     q: Tensor,
     k: Tensor,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from llm_service.engine.scheduling.step import Chunk, PageWrite
 from llm_service.models.layers.batch import Batch, PaddedStep
 from llm_service.parallel.group import Group, Meanwhile
 from llm_service.parallel.lanes import Lanes
-from modeling.kernels.paged import Extent, PaddedSequences, Sequences
+from modeling.kernels.paged import Extent, PaddedSequences, Sequences, find_slots
 
 
 class Run(NamedTuple):
@@ -116,29 +116,35 @@ class PageTables:
             self._tables.view(-1)[both[0]] = both[1].int()
 
     def pack(self, runs: list[Run], num_padding: int = 0, num_rows: int | None = None) -> list[int]:
+        """`pack_array`, for a caller that adds to it."""
+        packed: list[int] = self.pack_array(runs, num_padding, num_rows).tolist()
+        return packed
+
+    def pack_array(self, runs: list[Run], num_padding: int = 0, num_rows: int | None = None) -> np.ndarray:
         """`Rows.packed`, with `num_padding` empty runs of one row each, and then rows of no run up to `num_rows`."""
-        values: list[int] = []
-        positions: list[int] = []
-        row_seats: list[int] = []
-        for run in runs:
-            values += run.values
-            positions += range(run.start, run.start + len(run.values))
-            row_seats += [run.seat] * len(run.values)
-        num_spare_rows = num_padding if num_rows is None else num_rows - len(values)
-        packed = values + [0] * num_spare_rows
-        packed += positions + [0] * num_spare_rows
-        packed += row_seats + [self.padding_seat] * num_spare_rows
-        packed += [run.seat for run in runs] + [self.padding_seat] * num_padding
-        packed += [run.start + len(run.values) for run in runs] + [0] * num_padding
-        packed += accumulate([len(run.values) for run in runs] + [1] * num_padding, initial=0)
-        for run in runs if self._num_axes else ():
-            packed += memoryview(run.rotary_offsets).cast("i") or [0] * (len(run.values) * self._num_axes)
-        return packed + [0] * (num_spare_rows * self._num_axes)
+        counts = [len(run.values) for run in runs]
+        starts = list(accumulate(counts + [1] * num_padding, initial=0))
+        num_live = starts[len(runs)]
+        num_rows = starts[-1] if num_rows is None else num_rows
+        seats = [run.seat for run in runs] + [self.padding_seat] * num_padding
+        lengths = [run.start + len(run.values) for run in runs] + [0] * num_padding
+        offsets = [run.start - start for run, start in zip(runs, starts, strict=False)]
+
+        values, positions, row_seats = by_row = np.zeros((3, num_rows), np.int32)
+        values[:num_live] = np.fromiter(chain.from_iterable(run.values for run in runs), np.int32, num_live)
+        positions[:num_live] = np.arange(num_live) + np.repeat(offsets, counts)
+        row_seats[:num_live] = np.repeat(seats[: len(runs)], counts)
+        row_seats[num_live:] = self.padding_seat
+        rotary_offsets = np.zeros((num_rows, self._num_axes), np.int32)
+        for run, start in zip(runs, starts, strict=False):
+            if run.rotary_offsets and self._num_axes:
+                rotary_offsets[start:][: len(run.values)].flat = np.frombuffer(run.rotary_offsets, np.int32)
+        return np.concatenate((by_row, seats + lengths + starts, rotary_offsets), axis=None, dtype=np.int32)
 
     def rows(self, runs: list[Run]) -> Rows:
         """With no runs, one row of padding."""
         if not runs:
-            packed = upload(self.pack([], num_padding=1), np.int32, self._device)
+            packed = upload(self.pack_array([], num_padding=1), np.int32, self._device)
             return Rows(packed, num_runs=1, num_single=1, longest=1, num_axes=self._num_axes)
         counts = [len(run.values) for run in runs]
         num_short = sum(run.is_short for run in runs)
@@ -147,7 +153,7 @@ class PageTables:
             Extent(first, count, run.start + count) for run, count, first in zip(runs, counts, firsts, strict=False)
         ]
         return Rows(
-            upload(self.pack(runs), np.int32, self._device),
+            upload(self.pack_array(runs), np.int32, self._device),
             num_runs=len(runs),
             num_single=num_short,
             max_new=max(counts),
@@ -206,14 +212,14 @@ class PageTables:
     ) -> Batch:
         size = self._shape.page_size
         windows = self._shape.num_pages
-        slots = torch.add(positions % size, self._tables[:-1, row_seats, positions // size], alpha=size)
+        slots = find_slots(self._tables[:-1], row_seats, positions, size)
         num_pages = longest and -(-longest // size)
         tables = self._tables[:-1, :, :num_pages].index_select(1, seats)
         return Batch(
             positions,
             sequences,
             tables=dict(zip(windows, tables, strict=True)),
-            slots=dict(zip(windows, slots.contiguous(), strict=True)),
+            slots=dict(zip(windows, slots, strict=True)),
             state_slots=self._tables[-1, :, 0].index_select(0, seats),
             rotary_positions=None if rotary_offsets is None else positions[:, None] + rotary_offsets,
         )

@@ -27,6 +27,7 @@ from llm_service.models.drafts.dflash import DFlash
 from llm_service.models.layers.batch import Batch
 from llm_service.parallel.balancer import Balancer
 from llm_service.parallel.ranks import Ranks
+from modeling.kernels.experts import count_choices
 
 _SCORED_AT_ONCE = 256  # positions; a whole chunk's logits would take gigabytes
 
@@ -288,11 +289,8 @@ class Runner:
         return spliced.deepstack if spliced else None
 
     def _count_experts(self, forward: _Forward, rows: Rows) -> None:
-        if forward.chosen is None:
-            return
-        experts = forward.chosen.transpose(0, 1).long().clamp_(0, self.model.sizes.num_experts - 1)
-        is_live = rows.split().row_seats != self._tables.padding_seat
-        self._expert_tokens.scatter_add_(1, experts.flatten(1), is_live.long()[:, None].expand_as(experts).flatten(1))
+        if forward.chosen is not None:
+            count_choices(self._expert_tokens, forward.chosen, rows.split().row_seats, self._tables.padding_seat)
 
     def _wanted_rows(self, step: Step) -> Tensor:
         """The scored rows and each chunk's last, so that even a step that samples nothing is seen to end."""

@@ -11,13 +11,13 @@ from modeling.kernels.triton.int4_phases import split_phases, takes_phases
 from modeling.kernels.triton.matmul import add_parts
 from modeling.kernels.triton.matvec import run_unsorted_experts
 from modeling.kernels.triton.norm import as_rows
-from modeling.kernels.triton.routing import route
+from modeling.kernels.triton.routing import count_choices, route
 from modeling.kernels.triton.sorting import SortedPairs, num_programs, sort_pairs
 from modeling.kernels.triton.tiles import tile_arguments
 from modeling.matrix import Matrix
 from modeling.streams import Pending
 
-__all__ = ["route", "run_experts"]
+__all__ = ["count_choices", "route", "run_experts"]
 
 MAX_MATVEC_TOKENS = 2
 MAX_UNSORTED_TOKENS = 16  # if they fit one tile

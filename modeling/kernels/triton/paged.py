@@ -6,10 +6,11 @@ from modeling.kernels.triton.paged_attention import (
     padded_window_attention,
     paged_attention,
 )
-from modeling.kernels.triton.paged_store import rotate_and_store, rotate_and_store_latent
+from modeling.kernels.triton.paged_store import find_slots, rotate_and_store, rotate_and_store_latent
 
 __all__ = [
     "expanded_attention",
+    "find_slots",
     "latent_attention",
     "padded_window_attention",
     "paged_attention",

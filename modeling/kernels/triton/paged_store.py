@@ -10,6 +10,16 @@ from modeling.kernels.triton.overlap import await_inputs_briefly, can_overlap
 HEADS = 16  # query heads a program; each KV head of a token has a program of its own
 
 
+def find_slots(tables: Tensor, table_rows: Tensor, positions: Tensor, page_size: int) -> Tensor:
+    assert tables.stride(2) == 1
+    slots = tables.new_empty(len(tables), len(positions))
+    _find_slots[triton.cdiv(len(positions), 128), len(tables)](
+        tables, *tables.stride()[:2], table_rows.contiguous(), positions.contiguous(), slots, len(positions),
+        PAGE=page_size, BLOCK=128,
+    )  # fmt: skip
+    return slots
+
+
 def rotate_and_store(
     q: Tensor,
     k: Tensor,
@@ -50,6 +60,20 @@ def rotate_and_store_latent(
         PAIRS=triton.next_power_of_2(turns.shape[1] // 2), BLOCK=triton.next_power_of_2(len(norm_weight)), num_warps=1,
         launch_pdl=can_overlap(),
     )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["pool_stride", "row_stride", "table_rows", "positions", "num_tokens"])
+def _find_slots(
+    tables: tl.tensor, pool_stride: tl.tensor, row_stride: tl.tensor, table_rows: tl.tensor, positions: tl.tensor,
+    slots: tl.tensor, num_tokens: tl.tensor, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    pool = tl.program_id(1).to(tl.int64)
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = tokens < num_tokens
+    position = tl.load(positions + tokens, live)
+    row = tables + pool * pool_stride + tl.load(table_rows + tokens, live).to(tl.int64) * row_stride
+    page = tl.load(row + position // PAGE, live)
+    tl.store(slots + pool * num_tokens + tokens, page * PAGE + position % PAGE, live)
 
 
 @triton.jit

@@ -38,6 +38,15 @@ def route(
     return chosen, shares
 
 
+def count_choices(counts: Tensor, chosen: Tensor, owners: Tensor, padding: int) -> None:
+    assert counts.is_contiguous()
+    num_tokens, num_layers, top_k = chosen.shape
+    _count_choices[triton.cdiv(chosen.numel(), 512),](
+        counts, chosen.contiguous(), owners.contiguous(), padding, num_tokens,
+        LAYERS=num_layers, EXPERTS=counts.shape[1], TOP_K=top_k, BLOCK=512,
+    )  # fmt: skip
+
+
 def router_logits(x: Tensor, gate: Tensor) -> Tensor:
     """float32 [tokens, parts, experts], whose parts sum to the logits."""
     if len(x) == 1:
@@ -146,3 +155,15 @@ def _choose(
         factor /= tl.sum(tl.where(ranks >= 0, scores, 0.0)) + 1e-20
     tl.store(chosen + token * TOP_K + ranks, experts, ranks >= 0)
     tl.store(shares + token * TOP_K + ranks, scores * factor, ranks >= 0)
+
+
+@triton.jit(do_not_specialize=["chosen", "owners", "padding", "num_tokens"])
+def _count_choices(
+    counts: tl.tensor, chosen: tl.tensor, owners: tl.tensor, padding: tl.tensor, num_tokens: tl.tensor,
+    LAYERS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tokens = places // (LAYERS * TOP_K)
+    is_live = tl.load(owners + tokens, tokens < num_tokens, padding) != padding
+    experts = tl.minimum(tl.maximum(tl.load(chosen + places, is_live, 0), 0), EXPERTS - 1)
+    tl.atomic_add(counts + places // TOP_K % LAYERS * EXPERTS + experts, 1, is_live, sem="relaxed")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from modeling.kernels.activation import silu_gate
-from modeling.kernels.experts import route, run_experts, takes_fp8_activations
+from modeling.kernels.experts import count_choices, route, run_experts, takes_fp8_activations
 from modeling.kernels.triton import expert_tilings, fp8_experts
 from modeling.kernels.triton.expert_tilings import Tiling
 from modeling.kernels.triton.sorting import sort_pairs
@@ -204,3 +204,15 @@ def test_a_graph_follows_new_routing(device):
     x.normal_()
     graph.replay()
     assert torch.equal(out, step())
+
+
+@pytest.mark.parametrize("num_tokens", [1, 70])
+def test_choices_are_counted_without_those_of_padding(device, num_tokens):
+    chosen = torch.randint(11, (num_tokens, 3, 5), dtype=torch.int32, device=device)
+    owners = torch.arange(num_tokens, dtype=torch.int32, device=device) % 4
+    live = chosen[owners != 3]
+    expected = [(1 + live[:, layer].flatten().bincount(minlength=11)).tolist() for layer in range(3)]
+    for count in (count_choices.triton, count_choices.twin):
+        counts = torch.ones(3, 11, dtype=torch.int64, device=device)
+        count(counts, chosen, owners, 3)
+        assert counts.tolist() == expected

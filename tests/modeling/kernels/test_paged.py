@@ -9,6 +9,7 @@ from modeling.kernels.paged import (
     PaddedSequences,
     Sequences,
     expanded_attention,
+    find_slots,
     latent_attention,
     padded_window_attention,
     paged_attention,
@@ -235,3 +236,13 @@ def test_rotate_and_store_latent(device, dtype, fp8, heads, width, rotary):
         results.append((q, cache))
     for got, expected in zip(*results, strict=True):
         assert_stored_alike(got, expected)
+
+
+@pytest.mark.parametrize(("num_tokens", "page"), [(1, 16), (129, 4), (300, 1)])
+def test_slots_follow_each_tokens_row_of_the_tables(device, num_tokens, page):
+    tables = torch.randperm(3 * 5 * 7, device=device).int().view(3, 5, 7)[:-1]
+    rows, positions = (torch.randint(most, (num_tokens,), dtype=torch.int32, device=device) for most in (5, 7 * page))
+    places = list(zip(rows.tolist(), positions.tolist(), strict=True))
+    expected = [[pool[row][at // page] * page + at % page for row, at in places] for pool in tables.tolist()]
+    for find in (find_slots.triton, find_slots.twin):
+        assert find(tables, rows, positions, page).tolist() == expected
