@@ -40,6 +40,11 @@ class Sequences:
     extents: tuple[Extent, ...] = ()  # of the long ones; if not given, only the device knows them
     is_causal: bool = True  # else each new token sees the later ones too, as in a block of DFlash
 
+    @property
+    def has_spare_rows(self) -> bool:
+        """Whether some of the step's rows may belong to no sequence."""
+        return self.max_short > 1 and not self.extents
+
     def split(self) -> tuple["Sequences", "Sequences"]:
         """The short ones, and the long ones. Both still count their tokens from the step's first."""
         count = self.num_single
@@ -149,6 +154,7 @@ def paged_attention(
     """[tokens, heads, K width] to [tokens, heads, V width], times `out_factor`. The result may be written to `room`.
 
     A query sees the last `window` keys, its own included. `sinks` (float32 [heads]) join each softmax's denominator.
+    Rows of no sequence are zeros, or stay as they are in `room`.
     """
     page_size, num_kv_heads = k_cache.shape[1:3]
     out = q.new_zeros(*q.shape[:2], v_cache.shape[3])

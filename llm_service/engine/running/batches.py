@@ -14,6 +14,7 @@ from llm_service.engine.running.transfer import upload
 from llm_service.engine.scheduling.cache import CacheShape
 from llm_service.engine.scheduling.step import Chunk, PageWrite
 from llm_service.models.layers.batch import Batch, PaddedStep
+from llm_service.models.layers.state import Window
 from llm_service.parallel.group import Group, Meanwhile
 from llm_service.parallel.lanes import Lanes
 from modeling.kernels.paged import Extent, PaddedSequences, Sequences, find_slots
@@ -75,6 +76,9 @@ class Rows:
         if not self.num_axes:
             return None
         return self.packed[-self.num_rows * self.num_axes :].view(-1, self.num_axes)
+
+    def sequences(self, starts: Tensor, lengths: Tensor) -> Sequences:
+        return Sequences(starts, lengths, self.num_single, self.max_new, self.max_short, self.extents)
 
     def split(self) -> RowTensors:
         sizes = [self.num_rows] * 3 + [self.num_runs] * 2 + [self.num_runs + 1]
@@ -138,7 +142,8 @@ class PageTables:
         rotary_offsets = np.zeros((num_rows, self._num_axes), np.int32)
         for run, start in zip(runs, starts, strict=False):
             if run.rotary_offsets and self._num_axes:
-                rotary_offsets[start:][: len(run.values)].flat = np.frombuffer(run.rotary_offsets, np.int32)
+                own = np.frombuffer(run.rotary_offsets, np.int32).reshape(-1, self._num_axes)
+                rotary_offsets[start : start + len(own)] = own
         return np.concatenate((by_row, seats + lengths + starts, rotary_offsets), axis=None, dtype=np.int32)
 
     def rows(self, runs: list[Run]) -> Rows:
@@ -146,40 +151,41 @@ class PageTables:
         if not runs:
             packed = upload(self.pack_array([], num_padding=1), np.int32, self._device)
             return Rows(packed, num_runs=1, num_single=1, longest=1, num_axes=self._num_axes)
-        counts = [len(run.values) for run in runs]
-        num_short = sum(run.is_short for run in runs)
-        firsts = accumulate(counts, initial=0)
-        extents = [
-            Extent(first, count, run.start + count) for run, count, first in zip(runs, counts, firsts, strict=False)
-        ]
-        return Rows(
-            upload(self.pack_array(runs), np.int32, self._device),
-            num_runs=len(runs),
-            num_single=num_short,
-            max_new=max(counts),
-            longest=max(run.start + run.max_shift + len(run.values) for run in runs),
-            max_short=max(counts[:num_short], default=1),
-            extents=tuple(extents[num_short:]),
-            num_axes=self._num_axes,
-        )
+        return self._describe(runs, upload(self.pack_array(runs), np.int32, self._device))
 
     def decode_rows(self, packed: Tensor, num_runs: int, width: int) -> Rows:
         """Of a step that is padded to `num_runs` short runs and `width` rows for each."""
         return Rows(packed, num_runs, num_runs, max_new=width, max_short=width, num_axes=self._num_axes)
 
-    def pack_sequences(self, runs: list[Run], num_rows: int) -> list[int]:
-        """For `padded_step`, always as long. The rows after the runs' go to a sequence of padding."""
-        num_padding = self.padding_seat + 1 - len(runs)
-        starts = list(accumulate((len(run.values) for run in runs), initial=0)) + [num_rows] * num_padding
-        lengths = [run.start + len(run.values) for run in runs] + [0] * num_padding
-        seats = [run.seat for run in runs] + [self.padding_seat] * num_padding
-        return starts + lengths + seats
+    def pack_padded(self, runs: list[Run], num_rows: int) -> np.ndarray:
+        """For `padded_rows`. The first run of padding has all the rows that are left, and the others have none."""
+        num_runs = self.padding_seat + 1
+        packed = self.pack_array(runs, num_runs - len(runs), num_rows)
+        starts = packed[3 * num_rows + 2 * num_runs :][: num_runs + 1]
+        starts[len(runs) + 1 :] = num_rows
+        return packed
 
-    def padded_step(self, packed: Tensor) -> PaddedStep:
-        count = self.padding_seat + 1
-        starts, lengths, seats = packed.split([count + 1, count, count])
-        tables = dict(zip(self._shape.num_pages, self._tables[:-1], strict=True))
-        return PaddedStep(PaddedSequences(starts, self._shifted(lengths, seats), seats), tables)
+    def padded_rows(self, packed: Tensor) -> Rows:
+        """Of any step that is padded to a piecewise graph. It has a run for every slot, and one more."""
+        return Rows(packed, self.padding_seat + 1, num_single=0, longest=1, num_axes=self._num_axes)
+
+    def padded_batch(self, rows: Rows) -> Batch:
+        batch = self.batch(rows)
+        sequences = PaddedSequences(batch.sequences.starts, batch.sequences.lengths, rows.split().seats)
+        batch.padded = PaddedStep(sequences, dict(zip(self._shape.num_pages, self._tables[:-1], strict=True)))
+        return batch
+
+    def unpadded(self, padded: Batch, runs: list[Run]) -> Batch:
+        """The batch of `runs`, mostly as views of their `padded_batch`."""
+        assert padded.padded
+        starts, lengths, seats = padded.padded.sequences
+        count = len(runs)
+        rows = self._describe(runs, packed=starts)  # only the host's fields are read
+        batch = padded.first_rows(sum(len(run.values) for run in runs))
+        batch.sequences = rows.sequences(starts[: count + 1], lengths[:count])
+        batch.tables = self._tables_of(seats[:count], rows.longest)
+        batch.state_slots = padded.state_slots[:count]
+        return batch
 
     def positions(self, rows: Rows) -> Tensor:
         parts = rows.split()
@@ -188,7 +194,7 @@ class PageTables:
     def batch(self, rows: Rows) -> Batch:
         parts = rows.split()
         lengths = self._shifted(parts.lengths, parts.seats)
-        sequences = Sequences(parts.starts, lengths, rows.num_single, rows.max_new, rows.max_short, rows.extents)
+        sequences = rows.sequences(parts.starts, lengths)
         positions = self.positions(rows)
         return self.batch_at(positions, parts.row_seats, parts.seats, sequences, rows.longest, rows.rotary_offsets)
 
@@ -210,19 +216,38 @@ class PageTables:
         longest: int | None = None,
         rotary_offsets: Tensor | None = None,
     ) -> Batch:
-        size = self._shape.page_size
-        windows = self._shape.num_pages
-        slots = find_slots(self._tables[:-1], row_seats, positions, size)
-        num_pages = longest and -(-longest // size)
-        tables = self._tables[:-1, :, :num_pages].index_select(1, seats)
+        slots = find_slots(self._tables[:-1], row_seats, positions, self._shape.page_size)
         return Batch(
             positions,
             sequences,
-            tables=dict(zip(windows, tables, strict=True)),
-            slots=dict(zip(windows, slots, strict=True)),
+            tables=self._tables_of(seats, longest),
+            slots=dict(zip(self._shape.num_pages, slots, strict=True)),
             state_slots=self._tables[-1, :, 0].index_select(0, seats),
             rotary_positions=None if rotary_offsets is None else positions[:, None] + rotary_offsets,
         )
+
+    def _describe(self, runs: list[Run], packed: Tensor) -> Rows:
+        counts = [len(run.values) for run in runs]
+        num_short = sum(run.is_short for run in runs)
+        firsts = accumulate(counts, initial=0)
+        extents = [
+            Extent(first, count, run.start + count) for run, count, first in zip(runs, counts, firsts, strict=False)
+        ]
+        return Rows(
+            packed,
+            num_runs=len(runs),
+            num_single=num_short,
+            max_new=max(counts),
+            longest=max(run.start + run.max_shift + len(run.values) for run in runs),
+            max_short=max(counts[:num_short], default=1),
+            extents=tuple(extents[num_short:]),
+            num_axes=self._num_axes,
+        )
+
+    def _tables_of(self, seats: Tensor, longest: int | None) -> dict[Window, Tensor]:
+        num_pages = longest and -(-longest // self._shape.page_size)
+        tables = self._tables[:-1, :, :num_pages].index_select(1, seats)
+        return dict(zip(self._shape.num_pages, tables, strict=True))
 
     def _shifted(self, positions: Tensor, seats: Tensor) -> Tensor:
         return positions if self.shifts is None else positions + self.shifts.index_select(0, seats)

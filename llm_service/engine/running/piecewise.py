@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from llm_service.engine.running import graphs
-from llm_service.engine.running.batches import PageTables, Run
+from llm_service.engine.running.batches import PageTables, Rows, Run
 from llm_service.engine.running.transfer import stage, upload
 from llm_service.models.layers.batch import Batch, TokenMixing
 
@@ -46,55 +46,73 @@ class _Gap(NamedTuple):
 
 
 @dataclass
-class _Recording:
+class _Recording(Generic[T]):
+    """All of one size. The first graph embeds the tokens, so that a splice can follow it."""
+
+    rows: Rows
+    batch: Batch
+    embed: graphs.Replay
     pieces: list[graphs.Replay] = field(default_factory=list)
     gaps: list[_Gap] = field(default_factory=list)
+    output: T = field(init=False)
 
 
 class PiecewiseGraphs(Generic[T]):
+    """The GPU waits for all that the host does before the first layer, so that is one upload and one graph."""
+
     def __init__(
         self,
         most: int,
         tables: PageTables,
         padding: Callable[[int], tuple[Tensor, Batch]],
-        forward: Callable[[Tensor, Batch], T],
+        embed: Callable[[Rows], Tensor],
+        forward: Callable[[Tensor, Batch, Rows], T],
     ) -> None:
-        """`padding(size)` makes the stream and the batch of a step that holds no request; `forward` runs them."""
+        """`padding(size)` makes the stream and the batch of a step that holds no request."""
         self._sizes = captured_sizes(most)
         self.most = self._sizes[-1]
         self._tables = tables
+        self._embed = embed
         self._forward = forward
         self._recorder = graphs.Recorder()
-        self._recordings: dict[int, _Recording] = {}
-        self._outputs: dict[int, T] = {}
+        self._recordings: dict[int, _Recording[T]] = {}
         self._buffers: dict[tuple, Tensor] = {}  # for the gaps' outputs; all layers and sizes share them
         with self._recorder.session():
-            self._stream, self._batch = padding(self.most)
-            self._sequences = upload(tables.pack_sequences([], 0), np.int32, self._stream.device)
+            self._stream, batch = padding(self.most)
+            self._deepstack = batch.deepstack
             for size in reversed(self._sizes):  # the largest first, so that the others fit in its memory
-                self._write_sequences([], size)
-                self._capture(size, self._warm_up(*padding(size)))
+                rows = tables.padded_rows(upload(tables.pack_padded([], size), np.int32, self._stream.device))
+                self._capture(rows, self._warm_up(*padding(size), rows))
 
-    def replay(self, stream: Tensor, batch: Batch, runs: list[Run]) -> T:
-        """The output has padding rows too, and is valid until the next replay."""
-        count = len(stream)
-        size = self._sizes[bisect_left(self._sizes, count)]
-        _fill(self._stream[:size], stream)
-        for name, held in self._batch.row_tensors().items():
-            _fill(held[:size], batch.row_tensors().get(name))
-        self._write_sequences(runs, size)
-        recording = self._recordings[size]
-        for piece, gap in zip(recording.pieces, recording.gaps, strict=False):
-            piece()
+    def begin(self, runs: list[Run]) -> Tensor:
+        """The stream that enters the layers, which the caller may change before `finish`."""
+        count = _num_rows(runs)
+        recording = self._fit(count)
+        packed = self._tables.pack_padded(runs, recording.rows.num_rows)
+        recording.rows.packed.copy_(stage(packed, np.int32, self._stream.device), non_blocking=True)
+        recording.embed()
+        return self._stream[:count]
+
+    def finish(self, runs: list[Run], deepstack: Tensor | None) -> T:
+        """The output has padding rows too, and is valid until the next step."""
+        count = _num_rows(runs)
+        recording = self._fit(count)
+        if self._deepstack is not None:
+            self._deepstack[: recording.rows.num_rows].zero_()
+            if deepstack is not None:
+                self._deepstack[:count] = deepstack
+        first, *others = recording.pieces
+        first()
+        batch = self._tables.unpadded(recording.batch, runs)
+        for gap, piece in zip(recording.gaps, others, strict=True):
             gap.run(batch, count)
-        recording.pieces[-1]()
-        return self._outputs[size]
+            piece()
+        return recording.output
 
-    def _write_sequences(self, runs: list[Run], size: int) -> None:
-        staged = stage(self._tables.pack_sequences(runs, size), np.int32, self._sequences.device)
-        self._sequences.copy_(staged, non_blocking=True)
+    def _fit(self, count: int) -> _Recording[T]:
+        return self._recordings[self._sizes[bisect_left(self._sizes, count)]]
 
-    def _warm_up(self, stream: Tensor, batch: Batch) -> list[Tensor]:
+    def _warm_up(self, stream: Tensor, batch: Batch, rows: Rows) -> list[Tensor]:
         """Compiles the kernels. Returns the buffer for each gap's output."""
         outputs = []
 
@@ -103,13 +121,19 @@ class PiecewiseGraphs(Generic[T]):
             outputs.append(self._buffer(output))
             return output
 
+        self._embed(rows)
         batch.run_gap = run_gap
-        batch.padded = self._tables.padded_step(self._sequences)
-        self._forward(stream, batch)
+        batch.padded = self._tables.padded_batch(rows).padded
+        self._forward(stream, batch, rows)
         return outputs
 
-    def _capture(self, size: int, gap_outputs: list[Tensor]) -> None:
-        recording = self._recordings[size] = _Recording()
+    def _capture(self, rows: Rows, gap_outputs: list[Tensor]) -> None:
+        size = rows.num_rows
+        stream = self._stream[:size]
+        self._recorder.begin()
+        stream.copy_(self._embed(rows))
+        padded = self._tables.padded_batch(rows)
+        recording = self._recordings[size] = _Recording(rows, padded, embed=self._recorder.end())
         outputs: Iterator[Tensor] = iter(gap_outputs)
 
         def leave_gap(function: TokenMixing, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -119,11 +143,12 @@ class PiecewiseGraphs(Generic[T]):
             self._recorder.begin()
             return recording.gaps[-1].output
 
-        batch = self._batch.first_rows(size)
+        batch = padded.first_rows(size)
+        batch.deepstack = None if self._deepstack is None else self._deepstack[:size]
+        batch.padded = padded.padded
         batch.run_gap = leave_gap
         self._recorder.begin()
-        batch.padded = self._tables.padded_step(self._sequences)
-        self._outputs[size] = self._forward(self._stream[:size], batch)
+        recording.output = self._forward(stream, batch, rows)
         recording.pieces.append(self._recorder.end())
 
     def _buffer(self, like: Tensor) -> Tensor:
@@ -133,10 +158,5 @@ class PiecewiseGraphs(Generic[T]):
         return self._buffers[key][: len(like)]
 
 
-def _fill(padded: Tensor, rows: Tensor | None) -> None:
-    """Padding rows are zeros. As a slot of the cache, that is in the page that nothing reads."""
-    count = 0 if rows is None else len(rows)
-    if rows is not None:
-        padded[:count] = rows
-    if count < len(padded):
-        padded[count:].zero_()
+def _num_rows(runs: list[Run]) -> int:
+    return sum(len(run.values) for run in runs)

@@ -103,8 +103,9 @@ class Runner:
             if most := min(self.limits.num_seats, self.limits.max_step_tokens // width):
                 self._decode_graphs[width] = capture(most, width)
         if not self._ranks.dp_attention:  # one rank's prefill would make all send as much padding
-            most = self.limits.max_step_tokens
-            self._piecewise_graphs = PiecewiseGraphs(most, self._tables, self._padding_step, self._forward)
+            self._piecewise_graphs = PiecewiseGraphs(
+                self.limits.max_step_tokens, self._tables, self._padding_step, self._embed, self._forward_and_count
+            )
 
     def run(self, step: Step, imported: Sequence[memoryview] = ()) -> Tensor | None:
         """What this stage makes of each of the step's tokens. A pipeline passes it on."""
@@ -161,7 +162,7 @@ class Runner:
         num_tokens = sum(len(run.values) for run in runs)
         if self.speculator:
             self.speculator.shift(step)
-        forward = self._replay_decode(runs, step) or self._run_mixed(runs, step)
+        forward = self._replay_decode(runs, step) or self._replay_mixed(runs, step) or self._run_mixed(runs, step)
         hidden, captured, self.chosen = forward.first_rows(num_tokens)
         if self.speculator:
             self.speculator.observe(hidden, captured)
@@ -177,9 +178,7 @@ class Runner:
 
         def forward(packed: Tensor, size: int) -> _Forward:
             rows = self._tables.decode_rows(packed, size, width)
-            result = self._forward(self._embed(rows), self._tables.batch(rows))
-            self._count_experts(result, rows)
-            return result
+            return self._forward_and_count(self._embed(rows), self._tables.batch(rows), rows)
 
         return DecodeGraphs(most, padding, forward)
 
@@ -207,7 +206,7 @@ class Runner:
         steps = self._padded_steps.get(width)
         if steps and not steps.holds(runs):
             return None
-        self._receive_stream(runs)
+        self._receive_stream(self._inflow[: sum(len(run.values) for run in runs)])
         if steps:
             size = graphs.fit(steps.size_needed(runs))
             packed = steps.pack(runs, size)
@@ -216,22 +215,29 @@ class Runner:
             packed = self._tables.pack(runs, num_padding=size - len(runs), num_rows=size * width)
         return graphs.replay(size, stage(packed, np.int32, self._device))
 
+    def _replay_mixed(self, runs: list[Run], step: Step) -> _Forward | None:
+        """None if no graph holds this step."""
+        graphs = self._piecewise_graphs
+        if not graphs or sum(len(run.values) for run in runs) > graphs.most:
+            return None
+        deepstack = self._complete_stream(graphs.begin(runs), step)
+        return graphs.finish(runs, deepstack)
+
     def _run_mixed(self, runs: list[Run], step: Step) -> _Forward:
         rows = self._tables.rows(runs)
         stream = self._embed(rows)
-        deepstack = self._splice(stream, step) if step.spans else None
-        self._receive_stream(runs)  # after the units' rows, which the stage before sent first
+        deepstack = self._complete_stream(stream, step)
         if self._ranks.dp_attention:
             lane_step = eager_step(runs, self._tables, self._ranks.tp, self._ranks.layout)
             forward = self._forward_lanes(lane_step, stream, deepstack)
-        else:
-            batch = self._tables.batch(rows)
-            batch.deepstack = deepstack
-            graphs = self._piecewise_graphs
-            if graphs and len(stream) <= graphs.most:
-                forward = graphs.replay(stream, batch, runs).first_rows(len(stream))
-            else:
-                forward = self._forward(stream, batch)
+            self._count_experts(forward, rows)
+            return forward
+        batch = self._tables.batch(rows)
+        batch.deepstack = deepstack
+        return self._forward_and_count(stream, batch, rows)
+
+    def _forward_and_count(self, stream: Tensor, batch: Batch, rows: Rows) -> _Forward:
+        forward = self._forward(stream, batch)
         self._count_experts(forward, rows)
         return forward
 
@@ -277,9 +283,15 @@ class Runner:
             kept = self._tape[:, 0].index_select(0, parts.row_seats)
         return self.model.embedding.embed(torch.where(parts.values == LAST_SAMPLED, kept, parts.values))
 
-    def _receive_stream(self, runs: list[Run]) -> None:
+    def _complete_stream(self, stream: Tensor, step: Step) -> Tensor | None:
+        """Returns what `_splice` does."""
+        deepstack = self._splice(stream, step) if step.spans else None
+        self._receive_stream(stream)  # after the units' rows, which the stage before sent first
+        return deepstack
+
+    def _receive_stream(self, stream: Tensor) -> None:
         if self._ranks.stage.rank:
-            self._ranks.receive(self._inflow[: sum(len(run.values) for run in runs)])
+            self._ranks.receive(stream)
 
     def _splice(self, stream: Tensor, step: Step) -> Tensor | None:
         """Returns the step's DeepStack rows, if this stage has a use for them."""

@@ -127,6 +127,7 @@ class Attention:
         k_scale, v_scale = self.state.scales
         window = self.state.window
         table = batch.tables[window]
+        room = batch.room(q, values.shape[3])
         return paged_attention(
-            q, keys, values, table, batch.sequences, self.scale * k_scale, window, self.sinks, v_scale, batch.gap_output
+            q, keys, values, table, batch.sequences, self.scale * k_scale, window, self.sinks, v_scale, room
         )

@@ -39,6 +39,7 @@ class Batch:
     run_gap: Callable[[TokenMixing, tuple[Tensor, ...]], Tensor] | None = None  # set while graphs are captured
     gap_output: Tensor | None = None  # while they are replayed: a gap's result that lies here need not be copied
     padded: PaddedStep | None = None  # set while they are captured, for a layer that can do without a gap
+    _zeros: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
 
     def turns(self, frequencies: Tensor) -> Tensor:
         """Computed once a step for the layers that share `frequencies`, which under M-RoPE has a row for each axis."""
@@ -48,6 +49,18 @@ class Batch:
                 positions = self.rotary_positions
             self._turns[id(frequencies)] = turns(positions, frequencies)
         return self._turns[id(frequencies)]
+
+    def room(self, like: Tensor, width: int) -> Tensor | None:
+        """Where attention may write its [tokens, heads, width].
+
+        Rows of no sequence must hold zeros. All layers share them, since a fill would stop their kernels' overlap.
+        """
+        if self.gap_output is not None or not self.sequences.has_spare_rows:
+            return self.gap_output
+        shape = *like.shape[:2], width
+        if shape not in self._zeros:
+            self._zeros[shape] = like.new_zeros(shape)
+        return self._zeros[shape]
 
     def across_tokens(self, function: TokenMixing, *inputs: Tensor) -> Tensor:
         """`function(batch, *inputs)`. Only there may a layer read `sequences`, `tables` and `state_slots`.
@@ -61,20 +74,13 @@ class Batch:
         self.run_gap = run_gap
         return output
 
-    def row_tensors(self) -> dict[object, Tensor]:
-        """Those with a row for each token."""
-        named = {"positions": self.positions, "rotary": self.rotary_positions, "deepstack": self.deepstack}
-        return {name: tensor for name, tensor in (*named.items(), *self.slots.items()) if tensor is not None}
-
     def first_rows(self, count: int) -> "Batch":
-        """Views of the row tensors. It has no sequences, so reading them outside `across_tokens` fails at once."""
-        rows = {name: tensor[:count] for name, tensor in self.row_tensors().items()}
+        """Views of the tensors with a row for each token. It has no sequences, so reading them fails at once."""
         return Batch(
-            rows["positions"],
+            self.positions[:count],
             sequences=cast(Sequences, None),
             tables={},
-            slots={window: rows[window] for window in self.slots},
+            slots={window: slots[:count] for window, slots in self.slots.items()},
             state_slots=cast(Tensor, None),
-            rotary_positions=rows.get("rotary"),
-            deepstack=rows.get("deepstack"),
+            rotary_positions=None if self.rotary_positions is None else self.rotary_positions[:count],
         )

@@ -19,6 +19,7 @@ from modeling.kernels.triton.overlap import can_overlap
 # A prefill with this many new tokens first copies its keys and values out of their pages, which it reads faster.
 LEAST_GATHERED = 2048
 _MOST_GATHERED_BYTES = 512 << 20
+_LONGEST_TRIANGLE = 4096  # keys
 _FETCHED_KEYS = 128  # of a decode's program, brought into the L2 cache while the kernels before it still run
 
 
@@ -84,11 +85,21 @@ def choose_tile(num_rows: int, queries: Queries, cache: Cache, *, short: bool) -
         tile = Tile(64 if this_card().is_hopper else 32, 32, 8, 3, min_keys=1024)
     elif queries.window:
         tile = Tile(64, 32, 4, 2, min_keys=1024)
+    elif _is_short_triangle(queries, cache):
+        tile = Tile(64, 64, 4, 3, min_keys=_LONGEST_TRIANGLE)
     else:
         fills_twice = num_rows * cache.k_front.shape[2] >= 2 * 256 * (this_card().num_processors - 4)
         is_large = fills_twice and cache.table is None and cache.value_width <= 128 and this_card().is_hopper
         tile = Tile(256 if is_large else 128, 64, 8, 3, min_keys=1024)
     return _fitted(tile, cache)
+
+
+def _is_short_triangle(queries: Queries, cache: Cache) -> bool:
+    """A new prompt whose large tiles would all run at once, so that the step would wait for the last rows alone."""
+    num_tokens, num_heads, width = queries.out.shape
+    num_keys = cache.k_front.shape[1] * (1 if cache.table is None else cache.table.shape[1])
+    is_one_wave = num_tokens * num_heads <= 128 * this_card().num_processors
+    return this_card().is_hopper and width <= 128 and is_one_wave and num_keys <= min(2 * num_tokens, _LONGEST_TRIANGLE)
 
 
 def _decode_tile(num_rows: int, window: int | None, cache: Cache) -> Tile:
@@ -222,9 +233,9 @@ def _front_width(q: Tensor) -> int:
 
 def _new_output(q: Tensor, width: int, sequences: Sequences, room: Tensor | None = None) -> Tensor:
     shape = *q.shape[:2], width
-    if sequences.max_short > 1 and not sequences.extents:  # some rows belong to no sequence
-        return q.new_zeros(shape)
-    return room if room is not None and room.shape == shape else q.new_empty(shape)
+    if room is not None and room.shape == shape:
+        return room
+    return q.new_zeros(shape) if sequences.has_spare_rows else q.new_empty(shape)
 
 
 def _launch_all(queries: Queries, cache: Cache) -> Tensor:

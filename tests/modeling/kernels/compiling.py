@@ -52,6 +52,12 @@ def attend(heads, kv_heads, key_width, value_width, cache_dtype, *shape, window=
     paged.paged_attention.triton(empty(num_tokens, heads, key_width), *caches, table, sequences, 0.1, window)
 
 
+def attend_padded():
+    caches = empty(99, 16, 1, 192), empty(99, 16, 1, 128)
+    sequences = paged.PaddedSequences(integers(258), integers(257), integers(257))
+    paged.padded_window_attention.triton(empty(512, 8, 192), *caches, integers(257, 2048), sequences, 0.1, 128)
+
+
 def attend_latent(heads, cache_dtype, *shape):
     num_tokens, table, sequences = step(*shape)
     queries = empty(num_tokens, heads, 512), empty(num_tokens, heads, 64)
@@ -116,6 +122,7 @@ def cases(capability):
     yield partial(attend, 16, 4, 256, 256, torch.bfloat16, 4, 512)
     yield partial(attend_latent, 8, FP8, 4, 0)
     yield partial(attend_latent, 64, torch.bfloat16, 4, 100)
+    yield attend_padded
     yield attend_expanded
     yield store_fp8
     yield partial(run_experts, "fp8", 256, 0)

@@ -65,6 +65,7 @@ def attention_case(step, heads, kv_heads, k_width, v_width, page, window, sinks,
         ([(1, 200), (20, 150)], 1, 1, 8, 8, 16, 100, False, False),
         on_gpu([(1, 32768), *[(1, 1024)] * 31], 8, 1, 192, 128, 16, None, False, False),
         on_gpu([(40, 20000), (2, 1025)], 8, 1, 192, 128, 16, None, False, False),
+        on_gpu([(1, 900), (1500, 1500), (65, 70)], 8, 1, 192, 128, 16, None, False, False),
         on_gpu(LONG, 28, 4, 128, 128, 16, None, False, False),
         on_gpu(LONG, 16, 4, 256, 256, 16, None, False, False),
         on_gpu(LONG, 64, 8, 192, 128, 16, 128, True, False),
@@ -144,12 +145,19 @@ def test_draft_tokens_are_verified_in_one_pass(device, dtype, window):
     padded = torch.cat((q, q[:7]))  # rows of no sequence, as in a replayed step
     args = padded, k, v, table, Sequences(sequences.starts, sequences.lengths, len(step), 4, max_short=4), *rest
     assert_rows_close(paged_attention.triton(*args), paged_attention.twin(*args))
+    room = padded.new_zeros(len(padded), 4, 16)
+    assert paged_attention.triton(*args, room) is room
+    assert_rows_close(room, paged_attention.twin(*args))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("step", "heads", "plain", "rotary"),
-    [([(2, 2), (17, 33), (3, 200)], 2, 16, 8), on_gpu([(300, 300), (256, 5000)], 8, 128, 64)],
+    [
+        ([(2, 2), (17, 33), (3, 200)], 2, 16, 8),
+        on_gpu([(300, 300), (256, 5000)], 8, 128, 64),
+        on_gpu([(2047, 2047)], 8, 128, 64),
+    ],
 )
 def test_expanded_attention(device, dtype, step, heads, plain, rotary):
     _, sequences, num_tokens = lay_out(step, 16, device)
