@@ -18,6 +18,8 @@ from modeling.matrix import Matrix
 from modeling.streams import Pending
 
 MAX_PLAIN_TOKENS = 32  # beyond this, cuBLAS is faster
+MAX_NARROW_TOKENS = 64  # the same for few inputs, where it pays to fetch weights during the kernel before
+_NARROW = 1024  # inputs
 MAX_PACKED_TOKENS = 256  # beyond this, unpacking once for cuBLAS is faster
 MAX_SPLITS = 8
 _WARPS_A_PROCESSOR = 8  # enough loads in flight to fill the memory bus
@@ -31,7 +33,7 @@ def choose_dense_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> tu
     is_small = matrix.num_outputs < 32 * num_processors and num_tokens > 8
     if dtype != torch.float32 and (is_small or matrix.format == "plain"):
         tile = fitted(Tile(min(max(triton.next_power_of_2(num_tokens) // 2, 32), 128), 64, 128, 4, 4), matrix)
-    if matrix.num_inputs <= 1024:
+    if matrix.num_inputs <= _NARROW:
         if dtype != torch.float32 and matrix.format == "plain" and matrix.num_outputs > 32 * num_processors:
             tile = fitted(tile._replace(outputs=32, stages=6), matrix)
         return tile, 1
@@ -41,7 +43,8 @@ def choose_dense_tile(num_tokens: int, matrix: Matrix, dtype: torch.dtype) -> tu
 
 
 def packed_matmul(x: Tensor, matrix: Matrix) -> Tensor:
-    if matrix.format == "plain" and not 0 < x.numel() <= MAX_PLAIN_TOKENS * matrix.num_inputs:
+    most_plain = MAX_NARROW_TOKENS if matrix.num_inputs <= _NARROW else MAX_PLAIN_TOKENS
+    if matrix.format == "plain" and not 0 < x.numel() <= most_plain * matrix.num_inputs:
         return F.linear(x, matrix.data)
     rows = as_rows(x)
     if len(rows) == 1:

@@ -41,7 +41,7 @@ def test_slices_of_inputs(device, format, num_tokens, inputs):
 @pytest.mark.parametrize(
     ("format", "outputs", "inputs"), [("fp8", 1856, 4096), ("plain", 1030, 1536), ("plain", 7168, 1024)]
 )
-@pytest.mark.parametrize("num_tokens", [3, 8, 9])
+@pytest.mark.parametrize("num_tokens", [3, 8, 9, 33, 64])
 def test_the_small_matrices_of_one_rank(device, format, outputs, inputs, num_tokens):
     check(
         random_matrix(format, outputs, inputs, dtype=torch.bfloat16, device=device), num_tokens, torch.bfloat16, device
