@@ -19,6 +19,7 @@ MIN_SHARED_BYTES = 4096
 MAX_KEPT_BYTES = 1 << 30  # of the files that a process has made, and of those that it has adopted
 MAX_KEPT_FILES = 128
 KEEP_SECONDS = 30.0  # after a file's last use
+_MOST_ROOM = 4  # times what a payload needs, in a used file that it takes in place of a new one
 
 
 class _Shared(np.ndarray):
@@ -145,7 +146,8 @@ def adopt(descriptor: int, num_bytes: int) -> memoryview:
 
 def _allocate_shared(num_bytes: int) -> memoryview:
     capacity = 1 << (num_bytes - 1).bit_length()  # pages that are never touched cost nothing
-    free = (file for file in reversed(_made.files.values()) if len(file.mapping) == capacity and file.is_free())
+    fitting = [file for file in reversed(_made.files.values()) if 1 <= len(file.mapping) / capacity <= _MOST_ROOM]
+    free = (file for file in sorted(fitting, key=lambda file: len(file.mapping)) if file.is_free())
     file = next(free, None) or _make_file(capacity)
     _made.use(file)
     descriptor = _reopen(file.descriptor)

@@ -59,6 +59,16 @@ def test_a_file_is_used_again_only_when_its_last_holder_has_gone():
     assert file_of(allocate(69_000)) == file
 
 
+def test_a_payload_takes_the_smallest_used_file_unless_it_is_far_too_large():
+    held = [allocate(1 << 16), allocate(1 << 17)]
+    small, large = map(file_of, held)
+    del held
+    first, second = allocate(1 << 15), allocate(1 << 15)
+    assert (file_of(first), file_of(second)) == (small, large)
+    del first, second
+    assert file_of(allocate(1 << 13)) not in (small, large)
+
+
 def test_a_slice_keeps_its_file():
     rows = share(b"\1" * 8192)[100:200]
     share(b"\2" * 8192)
