@@ -64,6 +64,7 @@ class Batcher:
         self._max_decoded_bytes = max_decoded_bytes
         self._cost_ahead = num_batches_ahead * batch_cost
         self._is_from_clip = is_from_clip
+        self._most_busy_to_share = max(1, num_threads // 4)  # more clips may be about to come
         self._jobs: dict[bytes, _Job] = {}
         self._decoding: set[_Job] = set()
         self._undecoded = FairQueue()
@@ -141,7 +142,7 @@ class Batcher:
                 self._decoding.remove(job)
 
     def _pop_undecoded(self) -> Unit | None:
-        """Threads spread over clips before any two share one, so that few wait and a thread a core is enough."""
+        """Threads spread over clips, so that none waits and a thread a core is enough. Only spare ones share a clip."""
         if self.decoded_bytes >= self._max_decoded_bytes:
             return None
         num_threads = Counter(job.clip for job in self._decoding if job.clip)
@@ -153,7 +154,8 @@ class Batcher:
                 skips=lambda unit: num_threads[unit.source] >= most_threads,
             )
 
-        return pop(most_threads=1) or pop(most_threads=_THREADS_A_CLIP)
+        may_share = len(self._decoding) <= self._most_busy_to_share
+        return pop(most_threads=1) or pop(most_threads=_THREADS_A_CLIP if may_share else 1)
 
     def _decode_job(self, job: _Job) -> None:
         unit = job.unit

@@ -10,9 +10,12 @@ from protocol.listener import Send
 from protocol.messages import Need
 
 MAX_BYTES_ON_LOOP = 1 << 20  # a larger source is hashed on a thread, so that control messages do not wait for it
+_LARGE_BYTES = 16 << 20  # and the others do not wait for one of these
 MISNAMED = "a source does not hash to its name"
 
-_hashing = ThreadPoolExecutor(4, "hash")  # more would take every core at the start of a long recording
+# One at a time is a gigabyte a second. A faster burst would only take the interpreter from the thread that feeds a GPU.
+_hashing = ThreadPoolExecutor(1, "hash")
+_hashing_large = ThreadPoolExecutor(2, "hash large")
 
 
 @dataclass(slots=True)
@@ -75,5 +78,6 @@ class Sources:
         if len(payload) <= MAX_BYTES_ON_LOOP:
             source.finish_check(verified(name, payload))
         else:
-            checking = asyncio.get_running_loop().run_in_executor(_hashing, verified, name, payload)
+            threads = _hashing if len(payload) < _LARGE_BYTES else _hashing_large
+            checking = asyncio.get_running_loop().run_in_executor(threads, verified, name, payload)
             checking.add_done_callback(lambda done: source.finish_check(done.result()))
