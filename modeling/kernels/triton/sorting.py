@@ -20,21 +20,16 @@ class SortedPairs(NamedTuple):
     tile_tokens: int
 
 
-def choose_sort_block(num_tokens: int) -> tuple[int, int]:
-    """The tokens that a program reads at a time, and its warps."""
-    return 128 if num_tokens <= 256 else 512, 4
-
-
 def sort_pairs(chosen: Tensor, shares: Tensor, first: int, num_experts: int, tile_tokens: int) -> SortedPairs:
     num_tokens, top_k = chosen.shape
     num_pairs = chosen.numel()
     num_tiles = min(num_pairs, num_pairs // tile_tokens + num_experts)
     outputs = chosen.new_empty(num_pairs), chosen.new_empty(num_tiles, 3), torch.empty_like(shares)
-    block, warps = choose_sort_block(num_tokens)
+    block = 128 if num_tokens <= 256 else 512
     _sort[(num_experts,)](
         chosen, shares, *outputs, num_tokens, num_tiles, first,
         TOP_K=top_k, CHOICES=triton.next_power_of_2(top_k), TILE_TOKENS=tile_tokens, BLOCK=block,
-        num_warps=warps, launch_pdl=can_overlap(),
+        launch_pdl=can_overlap(),
     )  # fmt: skip
     return SortedPairs(*outputs, tile_tokens)
 
