@@ -2,34 +2,40 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class Pending(NamedTuple):
-    """A tensor that a side stream may still be writing."""
+class Pending:
+    """`function(x)`. On a GPU it runs at the same time as what the current stream is given after `start`.
 
-    tensor: Tensor
-    stream: torch.cuda.Stream | None = None
+    A graph captures both.
+    """
+
+    def __init__(self, function: Callable[[Tensor], Tensor], x: Tensor) -> None:
+        self._function = function
+        self._x = x
+        self._output = None if x.is_cuda else function(x)
+
+    def start(self) -> None:
+        """Only the first call counts."""
+        if self._output is not None:
+            return
+        current = torch.cuda.current_stream(self._x.device)
+        side = _side_of(current)
+        side.wait_stream(current)  # also so that the memory of earlier results is free to be used again
+        with torch.cuda.stream(side):
+            self._output = self._function(self._x)
 
     def result(self) -> Tensor:
-        """Later work on the current stream waits for it. Call it before the function's input is freed."""
-        if self.stream is not None:
-            torch.cuda.current_stream(self.tensor.device).wait_stream(self.stream)
-        return self.tensor
-
-
-def run_beside(function: Callable[[Tensor], Tensor], x: Tensor) -> Pending:
-    """On a GPU, `function(x)` runs at the same time as what the current stream is given next. A graph captures both."""
-    if not x.is_cuda:
-        return Pending(function(x))
-    current = torch.cuda.current_stream(x.device)
-    side = _side_of(current)
-    side.wait_stream(current)  # also so that the memory of earlier results is free to be used again
-    with torch.cuda.stream(side):
-        return Pending(function(x), side)
+        """Later work on the current stream waits for it."""
+        self.start()
+        assert self._output is not None
+        if self._x.is_cuda:
+            current = torch.cuda.current_stream(self._x.device)
+            current.wait_stream(_side_of(current))
+        return self._output
 
 
 @cache

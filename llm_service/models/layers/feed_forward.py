@@ -12,11 +12,12 @@ from modeling.kernels.experts import route, run_experts, takes_fp8_activations
 from modeling.linear import Linear
 from modeling.loading.weights import Weights
 from modeling.matrix import Matrix, join_rows, noting_blocks, stack_made
-from modeling.streams import Pending, run_beside
+from modeling.streams import Pending
 
 Names = tuple[str, str, str]
 NAMES = ("gate_proj", "up_proj", "down_proj")
 _LEAST_ROUNDED = 16  # tokens an expert; with fewer, reading the weights takes all the time, and FP8 gains nothing
+_MOST_BESIDE_ROUTING = 256  # tokens; more fill the GPU, and the shared expert would hold the routing up
 
 
 def _gate_up(weights: Weights, shard: Shard, hidden: int, width: int, names: Names, packed: bool) -> Matrix:
@@ -80,7 +81,9 @@ class Experts(RoutedLayer):
         return self._rounds_activations
 
     def __call__(self, x: Tensor) -> Tensor:
-        base = None if self.shared is None else run_beside(self.shared, x)
+        base = None if self.shared is None else Pending(self.shared, x)
+        if base and len(x) <= _MOST_BESIDE_ROUTING:
+            base.start()
         self.chosen, shares = self.choose(x)
         return self.run(x, self.placement.slots(self.chosen), shares, len(x), base)
 

@@ -46,8 +46,10 @@ def run_experts(
         return run_unsorted_experts(x, gate_up, down, chosen, shares, first, base)
     tilings = choose_tilings(tokens_each, gate_up, down, x.dtype)
     fits_one_tile = len(x) <= min(tiling.tile.tokens for tiling in tilings) <= MAX_UNSORTED_TOKENS
-    run = _run_one_tile if fits_one_tile else _run_sorted
-    parts, own_shares = run(x, (gate_up, down), tilings, chosen, shares, first)
+    if fits_one_tile:
+        parts, own_shares = _run_one_tile(x, (gate_up, down), tilings, chosen, shares, first)
+    else:
+        parts, own_shares = _run_sorted(x, (gate_up, down), tilings, chosen, shares, first, base)
     return add_parts(parts.view(*chosen.shape, down.num_outputs), x.dtype, own_shares, base)
 
 
@@ -58,12 +60,15 @@ def _run_sorted(
     chosen: Tensor,
     shares: Tensor,
     first: int,
+    base: Pending | None,
 ) -> tuple[Tensor, Tensor]:
-    """A row for each pair, and its share: 0 if its expert is not held here."""
+    """A row for each pair, and its share: 0 if its expert is not held here. `base` runs beside the products."""
     gate_up, down = matrices
     pairs = sort_pairs(chosen, shares, first, len(down.data), tilings[0].tile.tokens)
     if takes_phases(gate_up, x.dtype):
         x = split_phases(x, beside=True)
+    if base:
+        base.start()
     phase_out = takes_phases(down, x.dtype)
     inner = project(x, gate_up, pairs, tilings[0], pairs_per_row=chosen.shape[1], gated=True, phase_out=phase_out)
     return project(inner, down, pairs, tilings[1], pairs_per_row=1, gated=False, phase_out=False), pairs.shares

@@ -60,7 +60,10 @@ def run_fp8_experts(
     x = x.contiguous()
     up_tiling, down_tiling = choose_fp8_tilings(tokens_each, down)
     pairs = sort_pairs(chosen, shares, first, len(down.data), up_tiling.tokens)
-    inner = project_up(round_rows(x), gate_up, pairs, up_tiling, top_k)
+    rounded = round_rows(x)
+    if base:
+        base.start()
+    inner = project_up(rounded, gate_up, pairs, up_tiling, top_k)
     parts = project_down(inner, down, pairs, down_tiling, x.dtype)
     return add_parts(parts.view(len(x), top_k, down.num_outputs), x.dtype, pairs.shares, base)
 

@@ -10,7 +10,7 @@ from modeling.kernels.triton.expert_tilings import Tiling
 from modeling.kernels.triton.sorting import sort_pairs
 from modeling.kernels.triton.tiles import Tile
 from modeling.matrix import noting_blocks
-from modeling.streams import run_beside
+from modeling.streams import Pending
 from tests.modeling.kernels.matrices import random_matrix
 from tests.modeling.kernels.twins import DTYPES, assert_rows_close, needs_gpu, on_gpu, strided
 
@@ -57,7 +57,7 @@ def test_experts(device, dtype, format, width, num_tokens):
 def test_int4_in_phases_beside_a_shared_expert(device, dtype, num_tokens):
     experts = make_experts("int4", 3, 64, 192, dtype=dtype, device=device)
     x = torch.randn(num_tokens, 192, dtype=dtype, device=device)
-    base = run_beside(torch.sin, x)
+    base = Pending(torch.sin, x)
     args = x, *experts, *choose(num_tokens, 5, 2, device), 1
     assert_rows_close(run_experts.triton(*args, base=base), run_experts.twin(*args, base=base))
 
@@ -194,7 +194,7 @@ def test_a_graph_follows_new_routing(device):
     x, gate = torch.randn(3, 96, dtype=torch.bfloat16, device=device), torch.randn(4, 96, device=device)
 
     def step():
-        base = run_beside(torch.sin, x)
+        base = Pending(torch.sin, x)
         routing = route.triton(x, gate, None, 2, softmax=True, normalise=True, factor=1)
         return run_experts.triton(x, *experts, *routing, base=base)
 
