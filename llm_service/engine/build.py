@@ -37,7 +37,7 @@ from protocol.generation import Ready
 log = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2 << 30
-_GPU_TOKEN_GAP_MS = 80
+_GPU_TOKEN_GAP_MS = 85
 
 
 @dataclass(frozen=True)

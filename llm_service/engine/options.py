@@ -45,7 +45,7 @@ class EngineOptions(ParallelLayout):
     max_token_gap_ms: Annotated[
         float | None,
         "Prefills are cut so that running streams get a token at least this often. "
-        "0 is no bound. Default: 80 on a GPU, none on a CPU.",
+        "0 is no bound. Default: 85 on a GPU, none on a CPU.",
     ] = None
     step_timeout: Annotated[float, "Seconds with no finished step after which the engine counts as frozen."] = 60.0
 
