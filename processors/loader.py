@@ -6,6 +6,7 @@ from PIL import Image
 from processors.inputs import Pixels, Samples
 from processors.media.clip import Accelerator, ClipReader
 from processors.media.image import check_size, resize
+from processors.media.open_clips import OpenClips
 from processors.media.pages import Pages
 from processors.media.recipes import Picture, Sound
 from processors.media.sound import load_track
@@ -26,7 +27,7 @@ class Loader:
         self._canvases = Memo[Image.Image](
             max_items=8, max_bytes=128 << 20, weigh=lambda image: 4 * image.width * image.height
         )
-        self._readers = Memo[ClipReader](max_items=32, max_bytes=2 << 30, weigh=lambda reader: reader.num_bytes)
+        self._readers = OpenClips(max_idle=32, max_idle_bytes=2 << 30)
 
     def check(self, recipe: Picture) -> None:
         for size in (recipe.size, *recipe.resizes):
@@ -54,8 +55,8 @@ class Loader:
     def load_picture(self, recipe: Picture, name: bytes, source: bytes, accelerator: Accelerator | None) -> Pixels:
         """`name` is the source's."""
         if recipe.frames:
-            reader = self._readers.get(name, lambda: ClipReader(source, self._limits, accelerator))
-            frames = self._read_frames(recipe, reader)
+            with self._readers.reading(name, lambda: ClipReader(source, self._limits, accelerator)) as reader:
+                frames = self._read_frames(recipe, reader)
         elif recipe.tile:
             key = (name, recipe.page, recipe.alpha, recipe.resizes, recipe.resample, recipe.salt)
             canvas = self._canvases.get(key, lambda: self._draw(recipe, name, source))

@@ -26,6 +26,7 @@ CODECS = frozenset(
 )
 IMAGES = "images"  # in place of a codec, where each packet is an image file
 PASSED_BYTES = 128 << 20  # of frames that a reader holds for units that come out of order
+_DECODER_FRAMES = 10  # that an open decoder keeps for reference and reordering, about
 
 
 class Track(msgspec.Struct, frozen=True, array_like=True):
@@ -77,10 +78,18 @@ class ClipReader:
         self._current: tuple[int, av.VideoFrame] | None = None  # the last that `_frames` gave
         self._passed: dict[int, av.VideoFrame] = {}
         self._last = max((time for run in self._clip.runs for time in run.wanted), default=0)
-        frame_bytes = 3 * track.coded_size[0] * track.coded_size[1]
-        num_wanted = sum(len(run.wanted) for run in self._clip.runs)
-        self._max_passed_bytes = min(PASSED_BYTES, num_wanted * frame_bytes)
-        self.num_bytes = len(source) + self._max_passed_bytes + 8 * frame_bytes  # with the decoder's reference frames
+        self._num_source_bytes = len(source)
+
+    @property
+    def num_bytes(self) -> int:
+        """What it holds between two reads."""
+        held = sum(map(_frame_bytes, self._passed.values()))
+        if self._current:
+            time, frame = self._current
+            held += _frame_bytes(frame) * (1 if time == self._last else _DECODER_FRAMES)
+            if self._accelerator and time != self._last:
+                held += PASSED_BYTES  # it returns a run's frames all at once
+        return self._num_source_bytes + held
 
     def read(self, times: tuple[int, ...], alpha: Alpha) -> Iterator[Image.Image]:
         return map(Image.fromarray, self.read_arrays(times, alpha))
@@ -109,7 +118,7 @@ class ClipReader:
                     self._frames = iter(())  # frees the decoder
                 return frame
             self._passed[position] = frame
-            if (len(self._passed) - 1) * sum(plane.buffer_size for plane in frame.planes) > self._max_passed_bytes:
+            if (len(self._passed) - 1) * _frame_bytes(frame) > PASSED_BYTES:
                 del self._passed[next(iter(self._passed))]
         raise MediaError("The video lacks a frame that was planned.")
 
@@ -134,6 +143,10 @@ class ClipReader:
 def check_codec(name: str) -> None:
     if name not in CODECS and name != IMAGES:
         raise MediaError("The video's codec is not supported. H.264, HEVC, VP8, VP9 and AV1 are.")
+
+
+def _frame_bytes(frame: av.VideoFrame) -> int:
+    return sum(plane.buffer_size for plane in frame.planes)
 
 
 def _decode_clip(
