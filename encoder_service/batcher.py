@@ -30,7 +30,7 @@ _THREADS_A_CLIP = 2  # its decoder serves one at a time, while the other convert
 class _Job:
     unit: Unit
     source: bytes
-    clip: bytes | None  # the source's name, if its units take turns at one decoder
+    is_from_clip: bool  # the units of a clip take turns at one decoder
     waiters: dict[Future[Encoded], str] = field(default_factory=dict)  # each with its owner
     media: Media | None = None
 
@@ -78,13 +78,14 @@ class Batcher:
 
     def submit(self, unit: Unit, source: bytes, owner: str) -> Future[Encoded]:
         future: Future[Encoded] = Future()
+        is_from_clip = self._is_from_clip(unit)
         with self._lock:
             if self._closed:
                 future.set_exception(Unavailable("The encoder is shutting down."))
             elif (data := self._cache.get(unit.key)) is not None:
                 future.set_result(Encoded(data, cached=True))
             else:
-                job = self._enqueue(unit, source, owner)
+                job = self._enqueue(unit, source, owner, is_from_clip)
                 job.waiters[future] = owner
                 future.add_done_callback(partial(self._leave, unit.key))
         return future
@@ -107,10 +108,10 @@ class Batcher:
         thread.start()
         return thread
 
-    def _enqueue(self, unit: Unit, source: bytes, owner: str) -> _Job:
+    def _enqueue(self, unit: Unit, source: bytes, owner: str, is_from_clip: bool) -> _Job:
         """A unit that is already queued also joins this owner's line."""
         if unit.key not in self._jobs:
-            self._jobs[unit.key] = _Job(unit, source, clip=unit.source if self._is_from_clip(unit) else None)
+            self._jobs[unit.key] = _Job(unit, source, is_from_clip)
             self.queued_cost += unit.cost
             self._undecoded.add(unit, owner)
         job = self._jobs[unit.key]
@@ -145,17 +146,19 @@ class Batcher:
         """Threads spread over clips, so that none waits and a thread a core is enough. Only spare ones share a clip."""
         if self.decoded_bytes >= self._max_decoded_bytes:
             return None
-        num_threads = Counter(job.clip for job in self._decoding if job.clip)
+        threads_on = Counter(job.unit.source for job in self._decoding if job.is_from_clip)
 
         def pop(most_threads: int) -> Unit | None:
             return self._undecoded.pop(
                 # An owner gets only a few batches ahead of the tower, which leaves room for a newcomer.
                 among=lambda owner: self._decoded.cost(owner) < self._cost_ahead,
-                skips=lambda unit: num_threads[unit.source] >= most_threads,
+                skips=lambda unit: threads_on[unit.source] >= most_threads,
             )
 
-        may_share = len(self._decoding) <= self._most_busy_to_share
-        return pop(most_threads=1) or pop(most_threads=_THREADS_A_CLIP if may_share else 1)
+        unit = pop(most_threads=1)
+        if unit is None and 0 < len(self._decoding) <= self._most_busy_to_share:
+            return pop(most_threads=_THREADS_A_CLIP)
+        return unit
 
     def _decode_job(self, job: _Job) -> None:
         unit = job.unit

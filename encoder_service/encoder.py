@@ -133,7 +133,7 @@ class Encoder:
     def _is_from_clip(self, unit: Unit) -> bool:
         try:
             recipe = self.processor.read_recipe(unit)
-        except MediaError:  # decoding reports it
+        except Exception:  # decoding meets it again, and fails this unit alone
             return False
         return isinstance(recipe, Picture) and bool(recipe.frames)
 

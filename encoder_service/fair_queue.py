@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from protocol.units import Unit
+
+_MOST_SKIPPED = 128  # of one owner's units, so that a pop takes no longer in a long line
 
 
 @dataclass(slots=True)
@@ -15,7 +17,7 @@ class _Line:
     cost: int = 0
 
     def first(self, skips: Callable[[Unit], bool]) -> Unit | None:
-        return next(filterfalse(skips, self.units.values()), None)
+        return next(filterfalse(skips, islice(self.units.values(), _MOST_SKIPPED)), None)
 
 
 class _Turn(NamedTuple):
@@ -25,7 +27,7 @@ class _Turn(NamedTuple):
 
 
 class FairQueue:
-    """Self-clocked fair queueing: waiting owners share the cost equally, and each one's units keep their order.
+    """Self-clocked fair queueing: waiting owners share the cost equally, and each one's units go in order.
 
     A unit that several owners want stands in each of their lines, and leaves all of them together.
     """
@@ -64,7 +66,7 @@ class FairQueue:
     ) -> Unit | None:
         """The next unit of the owners that `among` admits. One that does not fit keeps its turn, and None comes.
 
-        A unit that `skips` names keeps its place, and lets those behind it pass.
+        A unit that `skips` names keeps its place, and lets those just behind it pass.
         """
         firsts = ((line, line.first(skips)) for owner, line in self._lines.items() if among(owner))
         turns = (_Turn(line.served + unit.cost, line, unit) for line, unit in firsts if unit)

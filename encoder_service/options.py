@@ -11,7 +11,7 @@ class EncoderOptions:
     embedding_cache_mb: Annotated[int, "MiB of host memory for finished embeddings; 0 keeps none."] = 1024
     decoded_media_mb: Annotated[int, "MiB of decoded media that may wait for a tower before decoding pauses."] = 1024
     media_threads: Annotated[
-        int | None, "Decoding threads. By default 1 a core, up to 16. With a GPU, two cores are left free."
+        int | None, "Decoding threads. By default 1 a core, up to 16. With a GPU, 2 cores are spared of 4 or more."
     ] = None
     encoder_batch_cost: Annotated[
         int | None,
