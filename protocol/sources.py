@@ -10,7 +10,7 @@ from protocol.listener import Send
 from protocol.messages import Need
 
 MAX_BYTES_ON_LOOP = 1 << 20  # a larger source is hashed on a thread, so that control messages do not wait for it
-_LARGE_BYTES = 16 << 20  # and the others do not wait for one of these
+_LARGE_BYTES = 16 << 20  # such a source has threads apart, so that small ones do not wait for it
 MISNAMED = "a source does not hash to its name"
 
 # One at a time is a gigabyte a second. A faster burst would only take the interpreter from the thread that feeds a GPU.

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from protocol.framing import MAX_PAYLOAD_BYTES, Payload
 from protocol.transport import nixl
-from protocol.transport.memory import MIN_SHARED_BYTES, adopt, allocate, descriptor_of, share
+from protocol.transport.memory import MIN_SHARED_BYTES, adopt, allocate, descriptor_of, share, would_copy
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Channel:
         return payload
 
     async def receive_async(self) -> memoryview:
-        if self.is_local and self._has_descriptor_come():
+        if self.is_local and self._has_descriptor_come() and not would_copy(self._connection.fileno()):
             return self.receive()
         return await asyncio.get_running_loop().run_in_executor(self._receiving, self.receive)
 

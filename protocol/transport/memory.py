@@ -144,8 +144,15 @@ def adopt(descriptor: int, num_bytes: int) -> memoryview:
     return _view(file, num_bytes, descriptor)
 
 
+def would_copy(like: int) -> bool:
+    """Whether `adopt` would now copy its payload, for lack of descriptors. `like` is any open one."""
+    following = os.dup(like)
+    os.close(following)
+    return _is_scarce(following)
+
+
 def _allocate_shared(num_bytes: int) -> memoryview:
-    capacity = 1 << (num_bytes - 1).bit_length()  # pages that are never touched cost nothing
+    capacity = 1 << (num_bytes - 1).bit_length()  # a new file's pages cost nothing until they are touched
     fitting = [file for file in reversed(_made.files.values()) if 1 <= len(file.mapping) / capacity <= _MOST_ROOM]
     free = (file for file in sorted(fitting, key=lambda file: len(file.mapping)) if file.is_free())
     file = next(free, None) or _make_file(capacity)
