@@ -18,9 +18,9 @@ from protocol.generation import Sampling, Submit
 
 _SAMPLER_BYTES = 40  # for each logit: the sampler's tables, its scores, a grammar's mask and the logprobs
 _LATER_TURNS = (32, 256)  # new tokens behind a context
-_LONG_TURN = 2048  # these first copy their keys out of the pages
+_LONG_TURN = 2048  # new tokens, from which attention first copies the keys out of their pages
 _CONTEXTS = (512, 4096)  # attention is split by keys behind the longer
-_HEAD_ROWS = (1, 2, 16, 32)  # more go to cuBLAS
+_HEAD_ROWS = (1, 2, 16, 32)  # more take no other kernel of ours
 
 
 def warm_and_measure(runner: Runner, ranks: Ranks, options: EngineOptions) -> int:
@@ -77,8 +77,10 @@ def _steps(limits: Limits, vocab: int, num_drafted: int) -> Iterator[list[Chunk]
         if 1 + num_guesses + count <= min(limits.max_step_tokens, limits.max_len):
             start = min(context, limits.max_len - count - num_guesses)
             yield [chunk(1 + num_guesses, start, num_guesses), chunk(count, start)]
-    if min(limits.max_step_tokens, limits.max_len) >= _LONG_TURN:
-        yield from ([chunk(_LONG_TURN, min(context, limits.max_len - _LONG_TURN))] for context in _CONTEXTS)
+    longest = min(limits.max_step_tokens, limits.max_len)
+    if longest >= _LONG_TURN:
+        for context, count in product(_CONTEXTS, sorted({_LONG_TURN, longest})):
+            yield [chunk(count, min(context, limits.max_len - count))]
 
 
 def _warm_head(model: Decoder) -> None:

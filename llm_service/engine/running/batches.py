@@ -134,7 +134,8 @@ class PageTables:
         lengths = [run.start + len(run.values) for run in runs] + [0] * num_padding
         offsets = [run.start - start for run, start in zip(runs, starts, strict=False)]
 
-        values, positions, row_seats = by_row = np.zeros((3, num_rows), np.int32)
+        by_row = np.zeros((3, num_rows), np.int32)
+        values, positions, row_seats = by_row
         values[:num_live] = np.fromiter(chain.from_iterable(run.values for run in runs), np.int32, num_live)
         positions[:num_live] = np.arange(num_live) + np.repeat(offsets, counts)
         row_seats[:num_live] = np.repeat(seats[: len(runs)], counts)
@@ -161,8 +162,8 @@ class PageTables:
         """For `padded_rows`. The first run of padding has all the rows that are left, and the others have none."""
         num_runs = self.padding_seat + 1
         packed = self.pack_array(runs, num_runs - len(runs), num_rows)
-        starts = packed[3 * num_rows + 2 * num_runs :][: num_runs + 1]
-        starts[len(runs) + 1 :] = num_rows
+        end = len(packed) - num_rows * self._num_axes  # of the starts, which only the rotary offsets follow
+        packed[end - num_runs + len(runs) : end] = num_rows
         return packed
 
     def padded_rows(self, packed: Tensor) -> Rows:

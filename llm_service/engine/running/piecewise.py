@@ -103,6 +103,7 @@ class PiecewiseGraphs(Generic[T]):
                 self._deepstack[:count] = deepstack
         first, *others = recording.pieces
         first()
+        # Only now, so that the GPU has work meanwhile.
         batch = self._tables.unpadded(recording.batch, runs)
         for gap, piece in zip(recording.gaps, others, strict=True):
             gap.run(batch, count)

@@ -284,7 +284,7 @@ class Runner:
         return self.model.embedding.embed(torch.where(parts.values == LAST_SAMPLED, kept, parts.values))
 
     def _complete_stream(self, stream: Tensor, step: Step) -> Tensor | None:
-        """Returns what `_splice` does."""
+        """Adds the units' rows, or the stream of the stage before. Returns any DeepStack rows."""
         deepstack = self._splice(stream, step) if step.spans else None
         self._receive_stream(stream)  # after the units' rows, which the stage before sent first
         return deepstack

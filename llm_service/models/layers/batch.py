@@ -65,7 +65,8 @@ class Batch:
     def across_tokens(self, function: TokenMixing, *inputs: Tensor) -> Tensor:
         """`function(batch, *inputs)`. Only there may a layer read `sequences`, `tables` and `state_slots`.
 
-        Piecewise graphs leave a gap here, in which the function runs on each step's own batch.
+        Piecewise graphs leave a gap here, in which the function runs on each step's own batch. A layer that can work
+        from `padded` needs none.
         """
         if self.run_gap is None:
             return function(self, *inputs)
