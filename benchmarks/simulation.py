@@ -20,16 +20,16 @@ from epd.bench.trace import Trace
 from modeling.cores import num_cores
 
 MIMO_PHOTOS = Costs(
-    decode_ms={1: 1.71, 32: 10.5, 128: 16.2, 256: 23.8},  # the last is extrapolated
-    prefill_ms={256: 20.2, 2048: 36.5, 8192: 103},
+    decode_ms={1: 1.70, 32: 10.5, 128: 16.2, 256: 23.8},  # the last is extrapolated
+    prefill_ms={256: 19.1, 2048: 34.9, 8192: 98.9},
     unit_rows=2040,  # 1080p
-    unit_ms=25.5,
+    unit_ms=25.1,
     row_bytes=8192,
 )
 _KIMI_DEPTH = 61 / 31  # its steps were timed with half of its layers
 KIMI_VIDEO = Costs(
-    decode_ms={size: ms * _KIMI_DEPTH for size, ms in {1: 2.53, 32: 9.49, 128: 16.9}.items()},
-    prefill_ms={size: ms * _KIMI_DEPTH for size, ms in {256: 19.4, 2048: 37.5, 8192: 119}.items()},
+    decode_ms={size: ms * _KIMI_DEPTH for size, ms in {1: 2.53, 32: 9.48, 128: 16.8}.items()},
+    prefill_ms={size: ms * _KIMI_DEPTH for size, ms in {256: 18.6, 2048: 35.5, 8192: 116}.items()},
     unit_rows=1075,  # four frames of 720p
     unit_ms=127,
     row_bytes=14336,
