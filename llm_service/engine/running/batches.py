@@ -94,6 +94,10 @@ def runs_of(chunk: Chunk, start: int, values: list[int]) -> list[Run]:
     return [Run(chunk.seat, start, values, not chunk.is_long, chunk.max_shift, rotary_offsets, chunk.lane)]
 
 
+def count_rows(runs: list[Run]) -> int:
+    return sum(len(run.values) for run in runs)
+
+
 class PageTables:
     def __init__(
         self, shape: CacheShape, num_seats: int, max_len: int, device: torch.device, num_rotary_axes: int = 1
@@ -182,7 +186,7 @@ class PageTables:
         starts, lengths, seats = padded.padded.sequences
         count = len(runs)
         rows = self._describe(runs, packed=starts)  # only the host's fields are read
-        batch = padded.first_rows(sum(len(run.values) for run in runs))
+        batch = padded.first_rows(count_rows(runs))
         batch.sequences = rows.sequences(starts[: count + 1], lengths[:count])
         batch.tables = self._tables_of(seats[:count], rows.longest)
         batch.state_slots = padded.state_slots[:count]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_service.engine.running.batches import PageTables, Rows, Run
+from llm_service.engine.running.batches import PageTables, Rows, Run, count_rows
 from llm_service.engine.running.transfer import upload
 from llm_service.models.layers.batch import Batch
 from llm_service.parallel.group import Group
@@ -52,7 +52,7 @@ class LaneStep:
 def eager_step(runs: list[Run], tables: PageTables, group: Group, layout: ParallelLayout) -> LaneStep:
     is_decode = all(run.is_short for run in runs)
     threshold = layout.dbo_decode_token_threshold if is_decode else layout.dbo_prefill_token_threshold
-    if layout.enable_dbo and sum(len(run.values) for run in runs) >= threshold * group.size:
+    if layout.enable_dbo and count_rows(runs) >= threshold * group.size:
         by_lane = [_halve_rows(lane) for lane in _by_lane(runs, group.size)]
         halves = [[placed for lane in half for placed in lane] for half in zip(*by_lane, strict=True)]
         if all(halves):

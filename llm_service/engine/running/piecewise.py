@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from llm_service.engine.running import graphs
-from llm_service.engine.running.batches import PageTables, Rows, Run
+from llm_service.engine.running.batches import PageTables, Rows, Run, count_rows
 from llm_service.engine.running.transfer import stage, upload
 from llm_service.models.layers.batch import Batch, TokenMixing
 
@@ -86,7 +86,7 @@ class PiecewiseGraphs(Generic[T]):
 
     def begin(self, runs: list[Run]) -> Tensor:
         """The stream that enters the layers, which the caller may change before `finish`."""
-        count = _num_rows(runs)
+        count = count_rows(runs)
         recording = self._fit(count)
         packed = self._tables.pack_padded(runs, recording.rows.num_rows)
         recording.rows.packed.copy_(stage(packed, np.int32, self._stream.device), non_blocking=True)
@@ -95,7 +95,7 @@ class PiecewiseGraphs(Generic[T]):
 
     def finish(self, runs: list[Run], deepstack: Tensor | None) -> T:
         """The output has padding rows too, and is valid until the next step."""
-        count = _num_rows(runs)
+        count = count_rows(runs)
         recording = self._fit(count)
         if self._deepstack is not None:
             self._deepstack[: recording.rows.num_rows].zero_()
@@ -157,7 +157,3 @@ class PiecewiseGraphs(Generic[T]):
         if key not in self._buffers:
             self._buffers[key] = like.new_zeros(self.most, *like.shape[1:])
         return self._buffers[key][: len(like)]
-
-
-def _num_rows(runs: list[Run]) -> int:
-    return sum(len(run.values) for run in runs)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_service.engine.running.batches import PageTables, Rows, Run, runs_of
+from llm_service.engine.running.batches import PageTables, Rows, Run, count_rows, runs_of
 from llm_service.engine.running.block_speculation import BlockSpeculator
 from llm_service.engine.running.graphs import DecodeGraphs
 from llm_service.engine.running.lanes import LaneStep, PaddedSteps, eager_step
@@ -159,7 +159,7 @@ class Runner:
 
     def _compute(self, step: Step) -> Tensor:
         runs = [run for chunk in step.chunks for run in runs_of(chunk, chunk.start, chunk.token_ids)]
-        num_tokens = sum(len(run.values) for run in runs)
+        num_tokens = count_rows(runs)
         if self.speculator:
             self.speculator.shift(step)
         forward = self._replay_decode(runs, step) or self._replay_mixed(runs, step) or self._run_mixed(runs, step)
@@ -174,7 +174,7 @@ class Runner:
 
     def _capture_decode(self, most: int, width: int) -> DecodeGraphs[_Forward]:
         def padding(size: int) -> Tensor:
-            return upload(self._tables.pack([], size, size * width), np.int32, self._device)
+            return upload(self._tables.pack_array([], size, size * width), np.int32, self._device)
 
         def forward(packed: Tensor, size: int) -> _Forward:
             rows = self._tables.decode_rows(packed, size, width)
@@ -206,19 +206,20 @@ class Runner:
         steps = self._padded_steps.get(width)
         if steps and not steps.holds(runs):
             return None
-        self._receive_stream(self._inflow[: sum(len(run.values) for run in runs)])
+        self._receive_stream(self._inflow[: count_rows(runs)])
+        packed: list[int] | np.ndarray
         if steps:
             size = graphs.fit(steps.size_needed(runs))
             packed = steps.pack(runs, size)
         else:
             size = graphs.fit(len(runs))
-            packed = self._tables.pack(runs, num_padding=size - len(runs), num_rows=size * width)
+            packed = self._tables.pack_array(runs, num_padding=size - len(runs), num_rows=size * width)
         return graphs.replay(size, stage(packed, np.int32, self._device))
 
     def _replay_mixed(self, runs: list[Run], step: Step) -> _Forward | None:
         """None if no graph holds this step."""
         graphs = self._piecewise_graphs
-        if not graphs or sum(len(run.values) for run in runs) > graphs.most:
+        if not graphs or count_rows(runs) > graphs.most:
             return None
         deepstack = self._complete_stream(graphs.begin(runs), step)
         return graphs.finish(runs, deepstack)
