@@ -40,6 +40,16 @@ class Cache(NamedTuple):
     values: Tensor | None  # None if the keys' front is the value
     table: Tensor | None
 
+    @classmethod
+    def of(cls, keys: Tensor, values: Tensor, table: Tensor | None) -> "Cache":
+        return cls(*_front_and_back(keys), values, table)
+
+    @property
+    def max_keys(self) -> int:
+        """Of one sequence."""
+        page_size = self.k_front.shape[1]
+        return page_size if self.table is None else self.table.shape[1] * page_size
+
     @property
     def key_width(self) -> int:
         return self.k_front.shape[3] + self.k_back.shape[3]
@@ -97,9 +107,9 @@ def choose_tile(num_rows: int, queries: Queries, cache: Cache, *, short: bool) -
 def _is_short_triangle(queries: Queries, cache: Cache) -> bool:
     """A new prompt whose large tiles would all run at once, so that the step would wait for the last rows alone."""
     num_tokens, num_heads, width = queries.out.shape
-    num_keys = cache.k_front.shape[1] * (1 if cache.table is None else cache.table.shape[1])
     is_one_wave = num_tokens * num_heads <= 128 * this_card().num_processors
-    return this_card().is_hopper and width <= 128 and is_one_wave and num_keys <= min(2 * num_tokens, _LONGEST_TRIANGLE)
+    is_new = cache.max_keys <= min(2 * num_tokens, _LONGEST_TRIANGLE)
+    return this_card().is_hopper and width <= 128 and is_one_wave and is_new
 
 
 def _decode_tile(num_rows: int, window: int | None, cache: Cache) -> Tile:
@@ -146,10 +156,9 @@ def paged_attention(
     out_factor: float = 1.0,
     room: Tensor | None = None,
 ) -> Tensor:
-    front = _front_width(q)
     out = _new_output(q, v_cache.shape[3], sequences, room)
-    queries = Queries(q[..., :front], q[..., front:], out, sequences, scale, out_factor, window, sinks)
-    paged = Cache(k_cache[..., :front], k_cache[..., front:], v_cache, table)
+    queries = Queries(*_front_and_back(q), out, sequences, scale, out_factor, window, sinks)
+    paged = Cache.of(k_cache, v_cache, table)
     if window or sequences.max_new < LEAST_GATHERED or not sequences.extents:
         return _launch_all(queries, paged)
 
@@ -166,8 +175,7 @@ def paged_attention(
         for index, extent in extents.items():
             pages = table[index, : triton.cdiv(extent.length, page_size)]
             keys, values = (part.index_select(0, pages).to(q.dtype).flatten(0, 1)[None] for part in (k_cache, v_cache))
-            gathered = Cache(keys[..., :front], keys[..., front:], values, None)
-            _launch(queries, gathered, Work(index, 1, extent.num_new))
+            _launch(queries, Cache.of(keys, values, None), Work(index, 1, extent.num_new))
     return out
 
 
@@ -182,11 +190,10 @@ def padded_window_attention(
     sinks: Tensor | None = None,
     out_factor: float = 1.0,
 ) -> Tensor:
-    front = _front_width(q)
     sequences = Sequences(padded.starts, padded.lengths, num_single=0, max_new=len(q))
     out = _new_output(q, v_cache.shape[3], sequences)
-    queries = Queries(q[..., :front], q[..., front:], out, sequences, scale, out_factor, window, sinks)
-    cache = Cache(k_cache[..., :front], k_cache[..., front:], v_cache, table)
+    queries = Queries(*_front_and_back(q), out, sequences, scale, out_factor, window, sinks)
+    cache = Cache.of(k_cache, v_cache, table)
     num_kv_heads = k_cache.shape[2]
     num_rows = len(q) * q.shape[1] // num_kv_heads
     tile = choose_tile(num_rows, queries, cache, short=False)
@@ -227,8 +234,10 @@ def expanded_attention(
     return out
 
 
-def _front_width(q: Tensor) -> int:
-    return 1 << (q.shape[2].bit_length() - 1)
+def _front_and_back(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The front is as many channels as a power of two can be."""
+    front = 1 << (x.shape[-1].bit_length() - 1)
+    return x[..., :front], x[..., front:]
 
 
 def _new_output(q: Tensor, width: int, sequences: Sequences, room: Tensor | None = None) -> Tensor:
@@ -254,13 +263,13 @@ def _launch_short(queries: Queries, cache: Cache) -> None:
 def _launch(queries: Queries, cache: Cache, work: Work) -> None:
     out = queries.out
     count = work.num_sequences
-    page_size, num_kv_heads = cache.k_front.shape[1:3]
+    num_kv_heads = cache.k_front.shape[2]
     num_rows = out.shape[1] // num_kv_heads * work.max_new
     tile = choose_tile(num_rows, queries, cache, short=work.short)
     row_programs = triton.cdiv(num_rows, tile.rows) * num_kv_heads
 
     num_wanted = min(tile.occupancy * this_card().num_processors // row_programs, MAX_SPLITS)
-    most_keys = queries.window or (page_size if cache.table is None else cache.table.shape[1] * page_size)
+    most_keys = queries.window or cache.max_keys
     if most_keys <= tile.min_keys or num_wanted <= (1 if work.short else 2 * count):
         return _run(queries, cache, work, tile, grid=(row_programs, count))
     num_items = min(num_wanted + count, count * triton.cdiv(most_keys, tile.min_keys))
