@@ -45,3 +45,4 @@ if __name__ == "__main__":
     size = int(os.environ["WORLD_SIZE"])
     is_nccl_only = "--disable-custom-all-reduce" in sys.argv
     main(sys.argv[1], Path(sys.argv[2]), ParallelLayout(tp=size, disable_custom_all_reduce=is_nccl_only))
+    os._exit(0)  # Python's own exit can abort the process while gloo's threads run, which would read as a failure
